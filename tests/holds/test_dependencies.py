@@ -117,7 +117,8 @@ def test_cancelling_reaches_all_dependants_at_once_but_spares_a_clean_up(end, is
 
 
 def test_a_dependant_of_a_task_that_is_cancelled_or_expires_is_cancelled():
-    cancelled, expiring = give.enqueue(1), give.using(run_after=60, expires=0).enqueue(1)
+    cancelled = give.enqueue(1)
+    expiring = give.using(run_after=60, expires=datetime(2000, 1, 1, tzinfo=UTC)).enqueue(1)
     cancelled.cancel()
     tasks = [after(cancelled), after(expiring)]
     tasks.append(after(tasks[1]))

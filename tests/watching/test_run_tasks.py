@@ -1,5 +1,6 @@
 from contextlib import suppress
 from contextvars import ContextVar
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -176,7 +177,8 @@ def test_delayed_skips_waits_in_the_order_of_time():
     last = write_note.using(run_after=86400, priority=100).enqueue("day")
     write_note.using(depends_on=last, run_after=5).enqueue("dependant")
     write_note.using(run_after=60).enqueue("minute")
-    expiring = write_note.using(run_after=120, expires=90).enqueue("never")
+    too_soon = timezone.now() + timedelta(seconds=90)
+    expiring = write_note.using(run_after=120, expires=too_soon).enqueue("never")
     assert run_tasks() == 0
 
     run_tasks(delayed=True)
