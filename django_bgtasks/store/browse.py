@@ -3,7 +3,9 @@
 Where no index serves a filter, a page looks at one window of rows and says how far it got.
 """
 
+import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, NamedTuple
@@ -56,10 +58,17 @@ class Filters:
             if name not in ("statuses", "search") and (value := getattr(self, name)) is not None:
                 q &= Q((lookups.get(name, name), value))
         for word in self.search.split():
-            # On MySQL these columns compare as bytes, so `icontains` would mind the case.
-            places = [Contains(Lower(column), Lower(Value(word))) for column in _SEARCHED]
-            q &= Q(*places, _connector=Q.OR)
+            q &= containing(word, _SEARCHED)
         return q
+
+
+def containing(text: str, columns: Iterable[str]) -> Q:
+    """Match the rows that have `text` in any of `columns`, whatever its case."""
+    if tables.connection().vendor == "sqlite" and not text.isascii():
+        # SQLite knows the case of ASCII letters only. Its patterns are matched by Python.
+        return Q(*((f"{column}__iregex", re.escape(text)) for column in columns), _connector=Q.OR)
+    # On MySQL these columns compare as bytes, so `icontains` would mind the case.
+    return Q(*(Contains(Lower(column), Lower(Value(text))) for column in columns), _connector=Q.OR)
 
 
 class Page(NamedTuple):
