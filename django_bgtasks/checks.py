@@ -1,5 +1,6 @@
 """System checks: a wrong setting, or a database set up in a way that would hurt."""
 
+import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -8,12 +9,20 @@ from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.utils.module_loading import import_string
+from django.utils.version import get_version_tuple
 
 from django_bgtasks import conf, declarations, options, registry
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.store import schedules, tables
 
 TAG = "bgtasks"
+
+# Django takes older ones. Before this, psycopg keeps each notification that it gets during a query.
+OLDEST_PSYCOPG = (3, 2, 10)
+# These brought SKIP LOCKED, and a binary collation that minds trailing spaces.
+OLDEST_SERVERS = {"MariaDB": (10, 6), "MySQL": (8, 0, 17)}
+# SQLite's default since 3.32. Before, it was 999, which a batch exceeds.
+_SQLITE_VARIABLES = 32_766
 
 
 @checks.register(TAG)
@@ -47,21 +56,43 @@ def check_database(
     if not databases or any(_wrong_keys()) or tables.alias() not in databases:
         return []
     db: Any = tables.connection()
+    return [*_old_database(db), *_sqlite_settings(db)]
+
+
+def _old_database(db: Any) -> Iterator[checks.Error]:
+    if db.vendor == "sqlite":
+        db.ensure_connection()
+        if db.connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) >= _SQLITE_VARIABLES:
+            return
+        needed = f"an SQLite that takes {_SQLITE_VARIABLES:,} parameters, as 3.32 and later do"
+    elif (oldest := OLDEST_SERVERS.get(db.display_name)) and db.get_database_version() < oldest:
+        needed = f"{db.display_name} {_dotted(oldest)} or later"
+    else:
+        return
+    yield checks.Error(
+        f"The queue needs {needed}. This is {_dotted(db.get_database_version())}.",
+        hint="Upgrade the database, or point BGTASKS['DATABASE'] at another.",
+        id="bgtasks.E005",
+    )
+
+
+def _dotted(version: Sequence[int]) -> str:
+    return ".".join(map(str, version))
+
+
+def _sqlite_settings(db: Any) -> Iterator[checks.Warning]:
     if db.vendor != "sqlite" or db.is_in_memory_db():
-        return []
+        return
     with db.cursor() as cursor:
         [journal_mode] = cursor.execute("PRAGMA journal_mode").fetchone()
-    if journal_mode == "wal" and db.transaction_mode in ("IMMEDIATE", "EXCLUSIVE"):
-        return []
-    return [
-        checks.Warning(
+    if journal_mode != "wal" or db.transaction_mode not in ("IMMEDIATE", "EXCLUSIVE"):
+        yield checks.Warning(
             "With these SQLite settings, your own queries can fail with 'database is locked' "
             "while a worker writes.",
             hint=f"In DATABASES[{db.alias!r}], set 'OPTIONS': {{'transaction_mode': 'IMMEDIATE', "
             "'init_command': 'PRAGMA journal_mode=WAL'}.",
             id="bgtasks.W001",
         )
-    ]
 
 
 def _wrong_keys() -> Iterator[checks.Error]:
@@ -107,9 +138,10 @@ def _unsuitable_database() -> Iterator[checks.Error]:
             hint="Point BGTASKS['DATABASE'] at PostgreSQL, SQLite, MySQL or MariaDB.",
             id="bgtasks.E003",
         )
-    elif db.vendor == "postgresql" and db.Database.__name__ != "psycopg":
+    elif db.vendor == "postgresql" and get_version_tuple(db.Database.__version__) < OLDEST_PSYCOPG:
         yield checks.Error(
-            "The queue needs psycopg 3, not psycopg2.",
+            f"The queue needs psycopg {_dotted(OLDEST_PSYCOPG)} or later, "
+            f"not {db.Database.__name__} {db.Database.__version__.split()[0]}.",
             hint="Install django-bgtasks[postgres]. Django then uses psycopg 3 by itself.",
             id="bgtasks.E004",
         )
