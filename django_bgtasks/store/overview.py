@@ -26,7 +26,7 @@ _LEAST_CAP_OF_A_QUEUE = 100
 _QUEUES_A_QUERY = 250
 _LONGEST_MESSAGE = 300
 # Otherwise PostgreSQL may read every scheduled task through their other index, and sort them.
-_IN_INDEX_ORDER = "SET LOCAL enable_sort = off;"
+_IN_INDEX_ORDER = {"enable_sort": "off"}
 
 
 class Count(NamedTuple):

@@ -107,9 +107,9 @@ def _array(numbers: list[int]) -> str:
 
 def _try(sql: str, params: dict[str, Any], wait: bool) -> list[int]:
     # SKIP LOCKED would write each row once more. Locked rows are rare, so give up on them instead.
-    settings = "" if wait else "SET LOCAL lock_timeout = 20;"
+    tuning = {} if wait else {"lock_timeout": 20}
     try:
-        [(ended,)] = fetch_by_index(sql, params, settings, ends_transaction=wait)
+        [(ended,)] = fetch_by_index(sql, params, tuning, ends_transaction=wait)
     except OperationalError as error:
         if wait or getattr(error.__cause__, "sqlstate", None) != _LOCK_NOT_AVAILABLE:
             raise

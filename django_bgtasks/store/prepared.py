@@ -1,17 +1,18 @@
-"""Leaving with a PostgreSQL session the statements and settings that it needs again and again.
+"""Running the statements that PostgreSQL gets again and again.
 
-Planning a statement costs more than running it. Behind a pooler, where a client has no session of
-its own, nothing is left.
+Planning such a statement costs more than running it, and so does a cursor's work in Python.
 """
 
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from django.db import Error
+
+from django_bgtasks.store import sessions
+from django_bgtasks.store.sessions import Tuning
+
+Parameters = Sequence[Any] | Mapping[str, Any]
 
 # A connection that serves a single request gains nothing.
 _PREPARE_AFTER = 5
@@ -20,99 +21,99 @@ _NO_SUCH_STATEMENT = "26000"
 _PARAMETER = re.compile(r"%\((\w+)\)s")
 
 
-@dataclass
-class _Session:
-    may_prepare: bool | None = None
-    uses: Counter[str] = field(default_factory=Counter)
-    # For each prepared statement, the EXECUTE that stands for it.
-    calls: dict[str, str] = field(default_factory=dict)
-    settings: set[str] = field(default_factory=set)
+class Statement:
+    """`sql`, which names its parameters, as the session has prepared it."""
 
-
-_sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
-
-
-def is_pooled(db: Any) -> bool:
-    """A pooler makes up the process id that it tells its clients."""
-    with db.connection.cursor() as cursor:
-        [pid] = cursor.execute("SELECT pg_backend_pid()").fetchone()
-    return bool(pid != db.connection.info.backend_pid)
-
-
-def still_needed(db: Any, settings: str) -> str:
-    """Return the SET LOCALs, or nothing if the session took them for good.
-
-    Only for a connection that belongs to a worker, and outside a transaction.
-    """
-    session = _session(db)
-    if session.may_prepare and settings not in session.settings:
-        lasting = settings.replace("SET LOCAL transaction_", "SET default_transaction_")
+    def __init__(self, db: Any, name: str, sql: str) -> None:
+        self.name = name.encode()
+        self.parameters = list(dict.fromkeys(_PARAMETER.findall(sql)))
+        arguments = ", ".join(f"%({each})s" for each in self.parameters)
+        self.as_sql = f"EXECUTE {name}({arguments})" if arguments else f"EXECUTE {name}"
+        numbered = _PARAMETER.sub(lambda match: f"${self.parameters.index(match[1]) + 1}", sql)
+        # Past Django's cursor, so that a test counts the same queries on every run.
         with db.wrap_database_errors:
-            db.connection.execute(lasting.replace("SET LOCAL", "SET"))
-        session.settings.add(settings)
-    return "" if settings in session.settings else settings
+            db.connection.execute(f"PREPARE {name} AS {numbered}")
+        self._formats = [db.Database.adapt.PyFormat.TEXT] * len(self.parameters)
+
+    def fetch(self, db: Any, params: Any) -> list[Any]:
+        adapt = db.Database.adapt.Transformer(db.connection)
+        values = adapt.dump_sequence([params[name] for name in self.parameters], self._formats)
+        result = exchange(db, db.connection.pgconn.send_query_prepared, self.name, values)
+        adapt.set_pgresult(result)
+        return adapt.load_rows(0, result.ntuples, tuple)  # type: ignore[no-any-return]
 
 
-def execute(
-    cursor: Any, sql: str, params: Sequence[Any] | Mapping[str, Any], settings: str = ""
-) -> None:
-    """Run `sql`, after `settings` if there are any, and leave the cursor on its rows."""
-    db = cursor.db
-    session = _session(db)
+def exchange(db: Any, send: Callable[..., None], *message: Any) -> Any:
+    """Send one statement with a call of libpq, and wait for its result as psycopg would."""
+    connection, psycopg = db.connection, db.Database
+    with db.wrap_database_errors, connection.lock:
+        send(*message)
+        # A commit that fails is a second result, after the statement's own.
+        for result in connection.wait(psycopg.generators.execute(connection.pgconn)):
+            if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+                raise psycopg.errors.error_from_result(result, connection.info.encoding)
+    return result
+
+
+def fetch(db: Any, sql: str, params: Parameters, tuning: Tuning) -> list[Any]:
+    """Return the rows of `sql`. `tuning` holds until its transaction ends."""
+    _connect(db)
     # The ORM's SQL passes statuses by position, and a plan blind to them has no partial index.
-    if not isinstance(params, tuple | list):
-        sql = session.calls.get(sql) or _consider(db, session, sql)
+    if isinstance(params, tuple | list) or (statement := _prepared(db, sql)) is None:
+        return _fetch_with_cursor(db, sql, params, tuning)
     try:
-        if settings or db.features.uses_server_side_binding:
+        if not tuning and _needs_no_cursor(db):
+            return statement.fetch(db, params)
+        return _fetch_with_cursor(db, statement.as_sql, params, tuning)
+    except Error as error:
+        if getattr(error.__cause__, "sqlstate", None) != _NO_SUCH_STATEMENT:
+            raise
+        sessions.distrust(db)
+        if not db.autocommit:
+            raise
+    return _fetch_with_cursor(db, sql, params, tuning)
+
+
+def _connect(db: Any) -> None:
+    if type(db).__module__.startswith("django."):
+        db.close_if_health_check_failed()
+        db.ensure_connection()
+    else:
+        # Another backend may do more as it opens a cursor, such as choose a tenant's schema.
+        db.cursor().close()
+
+
+def _fetch_with_cursor(db: Any, sql: str, params: Parameters, tuning: Tuning) -> list[Any]:
+    with db.cursor() as cursor:
+        if tuning or db.features.uses_server_side_binding:
             # Statements sent as one string are one transaction and one round trip.
-            cursor.execute(db.ops.compose_sql(settings + sql, params))
+            cursor.execute(db.ops.compose_sql(sessions.set_local(tuning) + sql, params))
             while cursor.nextset():
                 pass
         else:
             cursor.execute(sql, params)
-    except Error as error:
-        if getattr(error.__cause__, "sqlstate", None) == _NO_SUCH_STATEMENT:
-            # Something clears this session's statements, so it cannot be relied on.
-            _sessions[db.connection] = _Session(may_prepare=False)
-        raise
+        return cursor.fetchall()  # type: ignore[no-any-return]
 
 
-def _session(db: Any) -> _Session:
-    if (session := _sessions.get(db.connection)) is None:
-        session = _sessions[db.connection] = _Session()
-        # psycopg must run a string once to see that it holds several statements, and spare it.
-        if db.connection.prepare_threshold == 0:
-            db.connection.prepare_threshold = 1
-    return session
+def _needs_no_cursor(db: Any) -> bool:
+    if (db.execute_wrappers or db.queries_logged) and sessions.OWN_TUNING not in db.settings_dict:
+        return False
+    # psycopg sends BEGIN only along with a cursor's first statement.
+    link = db.connection.pgconn
+    has_begun = link.transaction_status == db.Database.pq.TransactionStatus.INTRANS
+    return (db.autocommit or has_begun) and not (db.needs_rollback or link.pipeline_status)
 
 
-def _consider(db: Any, session: _Session, sql: str) -> str:
-    if session.may_prepare is False or len(session.calls) >= _MOST_STATEMENTS:
-        return sql
+def _prepared(db: Any, sql: str) -> Statement | None:
+    session = sessions.of(db)
+    if (statement := session.statements.get(sql)) is not None:
+        return statement  # type: ignore[no-any-return]
+    if session.keeps_state is False or len(session.statements) >= _MOST_STATEMENTS:
+        return None
     if len(session.uses) > 10 * _MOST_STATEMENTS:
         session.uses.clear()
     session.uses[sql] += 1
-    if session.uses[sql] < _PREPARE_AFTER:
-        return sql
-    with db.wrap_database_errors:
-        if session.may_prepare is None:
-            session.may_prepare = _keeps_statements(db)
-        if not session.may_prepare:
-            return sql
-        name = f"bgtasks_{len(session.calls)}"
-        names = list(dict.fromkeys(_PARAMETER.findall(sql)))
-        numbered = _PARAMETER.sub(lambda match: f"${names.index(match[1]) + 1}", sql)
-        # Past Django's cursor, so that a test counts the same queries on every run.
-        db.connection.execute(f"PREPARE {name} AS {numbered}")
-    arguments = ", ".join(f"%({each})s" for each in names)
-    session.calls[sql] = f"EXECUTE {name}({arguments})" if names else f"EXECUTE {name}"
-    return session.calls[sql]
-
-
-def _keeps_statements(db: Any) -> bool:
-    # psycopg clears them when it prepares any of its own, and so may a pool's `reset`.
-    pool = db.settings_dict["OPTIONS"].get("pool")
-    may_clear = db.connection.prepare_threshold is not None or (
-        isinstance(pool, Mapping) and "reset" in pool
-    )
-    return not may_clear and not is_pooled(db)
+    if session.uses[sql] < _PREPARE_AFTER or not sessions.keeps_state(db):
+        return None
+    statement = session.statements[sql] = Statement(db, f"bgtasks_{len(session.statements)}", sql)
+    return statement

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from django_bgtasks.store import clock, prepared, tables
+from django_bgtasks.store.sql import marks
 
 # A column's value. In a time column, a number is seconds from now on the database's clock.
 Columns = Mapping[str, Any]
@@ -31,16 +32,16 @@ def insert_one(db: Any, columns: Columns) -> tuple[int, datetime]:
             params[name] = clock.to_database(moment, vendor)
         kinds.append("now" if moment == 0 else "later" if type(moment) is float else "given")
     sql = _insert_one_sql(vendor, can_return, tuple(columns), tuple(kinds))
-    with db.cursor() as cursor:
-        if vendor == "postgresql":
-            prepared.execute(cursor, sql, params)
-        else:
+    if vendor == "postgresql":
+        [(task_id, created_at)] = prepared.fetch(db, sql, params, {})
+    else:
+        with db.cursor() as cursor:
             cursor.execute(sql, params)
-        if not can_return:
-            # MySQL has no RETURNING, and nor had SQLite before 3.35.
-            sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
-            cursor.execute(sql, [cursor.lastrowid])
-        task_id, created_at = cursor.fetchone()
+            if not can_return:
+                # MySQL has no RETURNING, and nor had SQLite before 3.35.
+                sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
+                cursor.execute(sql, [cursor.lastrowid])
+            task_id, created_at = cursor.fetchone()
     return task_id, clock.from_database(created_at)
 
 
@@ -76,14 +77,14 @@ def insert_many(
             for name, values in varying.items()
         ]
         rows = zip(*map(repeat, constants), *columns, strict=False)
-        marks = f"({', '.join(['%s'] * (len(shared) + len(varying)))})"
+        row = f"({marks([*shared, *varying])})"
         count = len(columns[0])
         if db.vendor == "sqlite":
-            cursor.executemany(f"{head} VALUES {marks} {tail}", list(rows))
+            cursor.executemany(f"{head} VALUES {row} {tail}", list(rows))
             cursor.execute("SELECT last_insert_rowid() - %s + 1, 1", [count])
         else:
             # One statement with a known number of rows takes its ids in one run.
-            values = ", ".join([marks] * count)
+            values = ", ".join([row] * count)
             cursor.execute(f"{head} VALUES {values} {tail}", list(chain.from_iterable(rows)))
             cursor.execute("SELECT LAST_INSERT_ID(), @@auto_increment_increment")
         first, step = cursor.fetchone()

@@ -7,18 +7,21 @@ from typing import Any, TypeVar
 from django.db.models import Field, Value
 from django.db.models.expressions import Combinable, RawSQL
 
-from django_bgtasks.store import prepared, tables
-from django_bgtasks.store.transactions import BATCH, ON_BEGIN
+from django_bgtasks.store import prepared, sessions, tables
+from django_bgtasks.store.sessions import Tuning
+from django_bgtasks.store.transactions import BATCH
 
 T = TypeVar("T")
 
 # A queue's statistics are always stale, and a plan that scans its history would be ruinous.
-_PLANNER = (
-    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
-    "SET LOCAL plan_cache_mode = force_generic_plan;"
-)
+_PLANNER: Tuning = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
+}
 # Under a server's stricter default isolation, workers would abort each other's claims.
-USE_INDEXES = f"SET LOCAL transaction_isolation = 'read committed';{_PLANNER}"
+USE_INDEXES: Tuning = {"transaction_isolation": "read committed", **_PLANNER}
 
 
 def execute(sql: str, params: Sequence[Any] = ()) -> None:
@@ -26,7 +29,7 @@ def execute(sql: str, params: Sequence[Any] = ()) -> None:
         cursor.execute(sql, params)
 
 
-def fetch(sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> list[tuple[Any, ...]]:
+def fetch(sql: str, params: prepared.Parameters = ()) -> list[tuple[Any, ...]]:
     with tables.connection().cursor() as cursor:
         cursor.execute(sql, params)
         return list(cursor.fetchall())
@@ -34,27 +37,25 @@ def fetch(sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> list[tupl
 
 def fetch_by_index(
     sql: str,
-    params: Sequence[Any] | Mapping[str, Any] | None = None,
-    settings: str = "",
+    params: prepared.Parameters | None = None,
+    tuning: Tuning | None = None,
     *,
     ends_transaction: bool = False,
 ) -> list[Any]:
-    """Like `fetch`. PostgreSQL also gets `settings`, and is held to its indexes.
+    """Like `fetch`. PostgreSQL also gets `tuning`, and is held to its indexes.
 
-    Inside a caller's transaction those would outlast the statement, unless it is the last one.
+    Inside a caller's transaction that would outlast the statement, unless it is the last one.
     """
     db: Any = tables.connection()
     if db.vendor != "postgresql" or (db.in_atomic_block and not ends_transaction):
         return fetch(sql, params or ())
-    with db.cursor() as cursor:
-        if not db.autocommit:
-            usual = _PLANNER
-        elif ON_BEGIN in db.settings_dict:
-            usual = prepared.still_needed(db, USE_INDEXES)
-        else:
-            usual = USE_INDEXES
-        prepared.execute(cursor, sql, params or {}, usual + settings)
-        return cursor.fetchall()  # type: ignore[no-any-return]
+    if not db.get_autocommit():
+        usual = _PLANNER
+    elif sessions.OWN_TUNING in db.settings_dict:
+        usual = sessions.still_needed(db, USE_INDEXES)
+    else:
+        usual = USE_INDEXES
+    return prepared.fetch(db, sql, params or {}, {**usual, **(tuning or {})})
 
 
 def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:

@@ -9,7 +9,7 @@ from django.db import OperationalError
 from django.db.models import QuerySet
 from django.db.transaction import atomic
 
-from django_bgtasks.store import prepared, tables
+from django_bgtasks.store import sessions, tables
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,8 +18,6 @@ Rows = TypeVar("Rows", bound="QuerySet[Any, Any]")
 # Rows in one transaction: few enough that nothing waits long on their locks.
 BATCH = 1000
 _DEADLOCK_TRIES = 10
-# A key in the settings of the worker's own connections: SQL to run as a transaction begins.
-ON_BEGIN = "BGTASKS_ON_BEGIN"
 
 
 @contextmanager
@@ -49,8 +47,8 @@ def transaction() -> Iterator[None]:
     if db.vendor != "sqlite" and "isolation_level" in db.settings_dict["OPTIONS"]:
         on_begin = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
     is_outermost = db.get_autocommit()
-    if is_outermost and ON_BEGIN in db.settings_dict:
-        on_begin = prepared.still_needed(db, db.settings_dict[ON_BEGIN])
+    if is_outermost and (tuning := db.settings_dict.get(sessions.OWN_TUNING)):
+        on_begin = sessions.set_local(sessions.still_needed(db, tuning))
     with write_transaction():
         if on_begin and is_outermost:
             with db.cursor() as cursor:

@@ -11,11 +11,13 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import tables
+from django_bgtasks.store import prepared, tables
 
 logger = logging.getLogger(__name__)
 
 CHANNEL = "bgtasks"
+# Apart, so that a hint wakes only the processes that act on it.
+HOUSEKEEPING_CHANNEL = "bgtasks_housekeeping"
 # A topic is a queue's name or one of these, which no queue can be called.
 ANY_QUEUE = ",any"
 HOUSEKEEPING = ",housekeeping"
@@ -58,9 +60,16 @@ def _send(db: Any, topics: Collection[str]) -> None:
             _sent_at.clear()
         _sent_at[topic] = now
         try:
-            # Past Django's cursor, so that a test counts the same queries on every run.
-            with db.wrap_database_errors:
-                db.Database.ClientCursor(db.connection).execute(f"NOTIFY {CHANNEL}, %s", [topic])
+            _notify(db, topic)
         except Error as error:
             logger.debug("Could not wake the workers, which will poll instead: %s", error)
             return
+
+
+def _notify(db: Any, topic: str) -> None:
+    """Past Django's cursor, so that a test counts the same queries on every run."""
+    link = db.connection.pgconn
+    channel = HOUSEKEEPING_CHANNEL if topic == HOUSEKEEPING else CHANNEL
+    with db.wrap_database_errors:
+        quoted = db.Database.pq.Escaping(link).escape_literal(topic.encode())
+    prepared.exchange(db, link.send_query, b"NOTIFY %b, %b" % (channel.encode(), quoted))

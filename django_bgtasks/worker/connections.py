@@ -12,8 +12,8 @@ from django.db.utils import load_backend
 
 from django_bgtasks.conf import settings
 from django_bgtasks.store import tables
+from django_bgtasks.store.sessions import OWN_TUNING, Tuning
 from django_bgtasks.store.sql import USE_INDEXES
-from django_bgtasks.store.transactions import ON_BEGIN
 
 
 def usual_patience() -> float:
@@ -42,13 +42,15 @@ def limit_reads(db: Any, patience: float) -> None:
         db.settings_dict["OPTIONS"]["read_timeout"] = math.ceil(patience + usual_patience() / 8)
 
 
-def server_keepalives() -> str:
+def server_keepalives() -> Tuning:
     """The same from the server's end, so that a vanished host's transaction frees its locks."""
     third = math.ceil(usual_patience() / 3)
-    return (
-        f"SET LOCAL tcp_keepalives_idle = {third}; SET LOCAL tcp_keepalives_interval = {third};"
-        f"SET LOCAL tcp_keepalives_count = 2; SET LOCAL tcp_user_timeout = {third * 3000};"
-    )
+    return {
+        "tcp_keepalives_idle": third,
+        "tcp_keepalives_interval": third,
+        "tcp_keepalives_count": 2,
+        "tcp_user_timeout": third * 3000,
+    }
 
 
 def open_private(alias: str, patience: float) -> Any:
@@ -65,8 +67,7 @@ def open_private(alias: str, patience: float) -> Any:
     seconds = math.ceil(patience)
     if db.vendor == "postgresql":
         # A frozen process answers keepalives, but must not keep its locks either.
-        idle = f"SET LOCAL idle_in_transaction_session_timeout = {seconds * 1000};"
-        config[ON_BEGIN] = USE_INDEXES + idle
+        config[OWN_TUNING] = {**USE_INDEXES, "idle_in_transaction_session_timeout": seconds * 1000}
     elif db.vendor == "mysql":
         idle = f"SET SESSION wait_timeout = {4 * seconds}"
         given = options.get("init_command", "").rstrip("; \n")

@@ -61,7 +61,8 @@ class Engine:
         self.dispatcher = Dispatcher(self)
         self.executor.on_room = self.dispatcher.wake
         self.overseer = Overseer(self)
-        self.listener = Listener(self.hint)
+        own_housekeeping = [wakeups.HOUSEKEEPING_CHANNEL] if supervisor is None else []
+        self.listener = Listener(self.hint, wakeups.CHANNEL, *own_housekeeping)
         # Told of each hint for housekeeping, and once when this engine stops claiming.
         self.on_housekeeping: Callable[[], None] = lambda: None
         self.on_last_claim: list[Callable[[], None]] = []

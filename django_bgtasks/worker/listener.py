@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import prepared, tables, wakeups
+from django_bgtasks.store import sessions, tables, wakeups
 from django_bgtasks.store.sql import fetch
 from django_bgtasks.worker.database import DatabaseLoop
 
@@ -25,9 +25,9 @@ class Listener(DatabaseLoop):
     is_direct = True
     may_be_slow = False
 
-    def __init__(self, on_hint: Callable[[str], None]) -> None:
+    def __init__(self, on_hint: Callable[[str], None], *channels: str) -> None:
         super().__init__()
-        self.on_hint = on_hint
+        self.on_hint, self.channels = on_hint, channels
         # If not, the processes of one worker pass their hints to each other.
         self.is_listening = False
         self._echoes: dict[str, float] = {}
@@ -79,9 +79,7 @@ class Listener(DatabaseLoop):
 
     def _listen(self) -> bool:
         self.db.ensure_connection()
-        with self.db.wrap_database_errors:
-            is_pooled = not settings.DIRECT_DATABASE and prepared.is_pooled(self.db)
-        if is_pooled:
+        if not settings.DIRECT_DATABASE and sessions.is_pooled(self.db):
             if multiprocessing.parent_process() is None:
                 logger.info(
                     "The database is behind a pooler, so this worker polls. "
@@ -91,7 +89,8 @@ class Listener(DatabaseLoop):
             return False
         self.db.connection.add_notify_handler(lambda heard: self._hear(heard.payload))
         with self.db.cursor() as cursor:
-            cursor.execute(f"LISTEN {wakeups.CHANNEL}")
+            for channel in self.channels:
+                cursor.execute(f"LISTEN {channel}")
         self.is_listening = True
         for missed in (wakeups.ANY_QUEUE, wakeups.HOUSEKEEPING):
             self.on_hint(missed)

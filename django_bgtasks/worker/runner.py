@@ -14,7 +14,7 @@ from django_bgtasks.codec import decode_call, needs_database
 from django_bgtasks.context import context_of
 from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.job import HANDED_BACK, SUCCEEDED, Job, current_job
-from django_bgtasks.store import outcomes, prepared, progress, tables
+from django_bgtasks.store import outcomes, progress, sessions, tables
 from django_bgtasks.store.sql import execute
 from django_bgtasks.store.transactions import write_transaction
 from django_bgtasks.worker import force, logs, verdicts
@@ -139,7 +139,7 @@ class Runner:
             try:
                 keepalives = ""
                 if db.get_autocommit() and db.vendor == "postgresql":
-                    keepalives = prepared.still_needed(db, server_keepalives())
+                    keepalives = sessions.set_local(sessions.still_needed(db, server_keepalives()))
                 stack.enter_context(write_transaction())
                 if keepalives:
                     execute(keepalives)

@@ -38,7 +38,7 @@ class Supervisor:
         self.config = config
         self.verbosity = verbosity
         self.children: list[ChildProcess] = []
-        self._listener = Listener(self._on_hint)
+        self._listener = Listener(self._on_hint, wakeups.HOUSEKEEPING_CHANNEL)
         self._keeper = Keeper(config, self._on_lost, self._listener)
         self._keeper.heartbeat.on_registered = lambda: self._tell_children(wakeups.ANY_QUEUE)
         # For each of `--processes` that has no child, when to start one.

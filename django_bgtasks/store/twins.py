@@ -1,0 +1,71 @@
+"""`unique`: a call whose twin still waits is answered with that twin."""
+
+from datetime import UTC, datetime
+from itertools import chain
+from typing import Any
+
+from django_bgtasks.calls import Call
+from django_bgtasks.status import Status
+from django_bgtasks.store import bulk, clock, tables, wakeups
+from django_bgtasks.store.plans import columns_of, instant
+from django_bgtasks.store.sql import among, batches, by_id, fetch, for_update, marks, tasks_by
+
+_NEVER = datetime.max.replace(tzinfo=UTC)
+
+
+def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[str | None, int]:
+    """Return the task for each key: new, or the twin that is there, brought forward if need be."""
+    first: dict[str | None, Call] = {}
+    earliest: dict[str | None, datetime] = {}
+    latest: dict[str | None, datetime] = {}
+    for call in calls:
+        first.setdefault(call.unique_key, call)
+        start = instant(now, columns_of(call.plan)["run_after"])
+        earliest[call.unique_key] = min(start, earliest.get(call.unique_key, start))
+        end = _NEVER if call.plan.expires is None else instant(now, call.plan.expires)
+        latest[call.unique_key] = max(end, latest.get(call.unique_key, end))
+
+    id_of_key = {}
+    # Two callers that took the same keys in opposite orders would deadlock.
+    in_order = (first[key] for key in sorted(first, key=str))
+    for chunk in chain.from_iterable(map(batches, bulk.chunks(in_order))):
+        if new := _without_known_twins(chunk):
+            bulk.insert(new, now, topics, keep_twins=True)
+        sooner, longer = {}, {}
+        for task_id, key, status, run_after, expires_at in _lock_twins(chunk):
+            id_of_key[key] = task_id
+            if status == Status.SCHEDULED and earliest[key] < clock.from_database(run_after):
+                sooner[task_id] = earliest[key]
+            # Otherwise the twin's expiry would cancel a call that is still wanted.
+            if expires_at is not None and latest[key] > clock.from_database(expires_at):
+                longer[task_id] = None if latest[key] is _NEVER else latest[key]
+        if longer:
+            expires_at = by_id(longer, clock.InstantField())
+            tables.tasks().filter(pk__in=among(longer)).update(expires_at=expires_at)
+        if sooner:
+            run_after = by_id(sooner, clock.InstantField())
+            tables.tasks().filter(pk__in=among(sooner)).update(run_after=run_after)
+            topics.add(wakeups.HOUSEKEEPING)
+    return id_of_key
+
+
+def _without_known_twins(calls: list[Call]) -> list[Call]:
+    """On MySQL an insert that meets its twin holds up every other insert until the commit."""
+    db: Any = tables.connection()
+    if db.vendor != "mysql" or db.mysql_is_mariadb:
+        return calls
+    # Looked for before it is locked, as locking a key that is not there can lock a gap.
+    twins = tables.tasks().filter(unique_key__in=[call.unique_key for call in calls])
+    seen = set(twins.values_list("unique_key", flat=True))
+    likely = [call for call in calls if call.unique_key in seen]
+    locked = {twin[1] for twin in _lock_twins(likely)} if likely else set()
+    return [call for call in calls if call.unique_key not in locked]
+
+
+def _lock_twins(calls: list[Call]) -> list[tuple[Any, ...]]:
+    vendor = tables.connection().vendor
+    instants = ", ".join(clock.utc_sql(vendor, name) for name in ("run_after", "expires_at"))
+    sql = f"""
+        SELECT id, unique_key, status, {instants} FROM {tasks_by("bgtasks_unique")}
+        WHERE unique_key IN ({marks(calls)}) {for_update()}"""
+    return fetch(sql, [call.unique_key for call in calls])
