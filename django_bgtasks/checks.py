@@ -13,7 +13,7 @@ from django.utils.version import get_version_tuple
 
 from django_bgtasks import conf, declarations, options, registry
 from django_bgtasks.exceptions import InvalidOption
-from django_bgtasks.store import schedules, tables
+from django_bgtasks.store import revising, tables
 
 TAG = "bgtasks"
 
@@ -42,7 +42,7 @@ def check_schedules(**kwargs: Any) -> list[checks.CheckMessage]:
     errors: list[checks.CheckMessage] = []
     for name, fields in declarations.in_settings().items():
         try:
-            schedules.prepare(tables.model("Schedule")(**fields))
+            revising.prepare(tables.model("Schedule")(**fields))
         except ValidationError as error:
             message = f"{declarations.where(name)}: {' '.join(error.messages)}"
             errors.append(checks.Error(message, id="bgtasks.E011"))

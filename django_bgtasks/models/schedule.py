@@ -18,9 +18,9 @@ from django_bgtasks.models.base import SharedRow, action
 from django_bgtasks.models.schedule_set import ScheduleQuerySet
 from django_bgtasks.options import NAME_LENGTH
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import clock, schedules, tables, wakeups
+from django_bgtasks.store import clock, revising, schedules, tables, wakeups
 from django_bgtasks.store.clock import InstantField
-from django_bgtasks.store.transactions import transactional
+from django_bgtasks.store.transactions import locking, transactional
 from django_bgtasks.timetable import Timetable
 
 if TYPE_CHECKING:
@@ -86,8 +86,8 @@ class Schedule(SharedRow):
         else:
             edits = self._edits()
             unsaved = {k: edits.pop(k) for k in list(edits) if only is not None and k not in only}
-            [[row]] = list(schedules.locked_batches(self._as_queryset())) or self._gone()
-            schedules.apply(row, edits, clock.now())
+            row = locking(self._as_queryset(), skip_locked=False).first() or self._gone()
+            revising.apply(row, edits, clock.now())
             SharedRow.save(row, **kwargs)
             self.refresh_from_db()
             for name, value in unsaved.items():
@@ -119,7 +119,7 @@ class Schedule(SharedRow):
             (row := copy(self))._revise_new(clock.now())
         else:
             row = self._as_queryset().first() or self._gone()
-            schedules.apply(row, self._edits(), clock.now())
+            revising.apply(row, self._edits(), clock.now())
         return row
 
     @property
@@ -199,7 +199,7 @@ class Schedule(SharedRow):
 
     def _revise_new(self, now: datetime) -> None:
         given = {"next_run_at"} if self.next_run_at else set()
-        schedules.revise(self, {*schedules.DEFINITION, "status", "run_count", *given}, now)
+        revising.revise(self, {*revising.DEFINITION, "status", "run_count", *given}, now)
 
     def _edits(self) -> dict[str, Any]:
         edits = self.changes()

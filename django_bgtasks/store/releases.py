@@ -16,7 +16,7 @@ from django.db.models import Q
 from django_bgtasks import codec, declarations, registry
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import clock, schedules, tables
+from django_bgtasks.store import clock, revising, schedules, tables
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.sql import among, batches
 from django_bgtasks.store.transactions import locking, transactional
@@ -39,7 +39,7 @@ class Code:
         for name in self.tasks:
             # What is wrong with a task is told when a schedule is prepared for it.
             with suppress(InvalidOption, UnknownTask):
-                self.tasks[name] = schedules.fingerprint(registry.by_name[name])
+                self.tasks[name] = revising.fingerprint(registry.by_name[name])
         # A renamed task's schedule is renamed too, and must not fire under both names.
         self.successors = {
             alias: definition.name
@@ -149,7 +149,7 @@ def _store(code: Code, names: list[str]) -> None:
         if (row := rows.get(name)) is None:
             status = ScheduleStatus.OFF if name in were_off else ScheduleStatus.ON
             new.append(row := tables.model("Schedule")(status=status))
-        changed = schedules.assign(row, code.declared[name])
+        changed = revising.assign(row, code.declared[name])
         row.declaration, row.is_dormant = code.stamps[name], False
         _revise(code, row, {*changed, "task_name"}, now)
     schedules.write(list(rows.values()))
@@ -160,10 +160,10 @@ def _revise(code: Code, row: "Schedule", changed: set[str], now: datetime) -> No
     """One schedule that no longer fits the code must not keep the others from being stored."""
     known = row.problem
     try:
-        schedules.revise(row, changed, now)
+        revising.revise(row, changed, now)
     except ValidationError as error:
         row.problem, row.prepared_for = " ".join(error.messages), code.tasks.get(row.task_name, "")
-        schedules.retime(row, changed)
+        revising.retime(row, changed)
         row.next_run_at, row.owed_at = None, row.next_run_at or row.owed_at
         if row.problem != known:
             logger.error("The schedule %r is set aside. %s", row.name, row.problem)

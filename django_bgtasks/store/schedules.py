@@ -2,20 +2,14 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.db.models.functions import Coalesce
 
-from django_bgtasks import codec, options, registry, timetable
-from django_bgtasks.calls import Call
-from django_bgtasks.exceptions import InvalidOption, Undecodable, UnknownTask, Unstorable
+from django_bgtasks import timetable
 from django_bgtasks.job import storable
-from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import clock, enqueuing, tables, wakeups
+from django_bgtasks.store import clock, enqueuing, revising, tables, wakeups
 from django_bgtasks.store.sql import among, batches, by_id
 from django_bgtasks.store.transactions import locking, transactional
 
@@ -25,113 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 BATCH = 500
-# How long after its time a tick still counts as on time.
-LATENESS = timedelta(seconds=5)
-
-# What a declaration in code sets, and what can be changed besides.
-DEFINITION = frozenset({*timetable.RULES, "args", "kwargs"})
-EDITABLE = DEFINITION | {"status", "run_count", "next_run_at"}
-_TIMING = frozenset({"cron", "every", "at", "timezone", "start_at"})
-_CALL = frozenset({"task_name", "args", "kwargs", "options"})
-# What `settle` and `prepare` set.
-SETTLED = ("status", "next_run_at", "owed_at", "problem", "is_dormant")
-PREPARED = ("task_name", "payload", "call", "prepared_for")
-_WRITTEN = {*timetable.RULES, *SETTLED, *PREPARED, "run_count", "declaration"}
-
-_decode_call = msgspec.json.Decoder(Call).decode
-
-
-def revise(row: "Schedule", changed: Collection[str], now: datetime) -> None:
-    """Check what has changed in `row`, and work out all that follows. This writes nothing."""
-    if "status" in changed:
-        row.status = _checked("status", _switch, row.status)
-    if "run_count" in changed:
-        row.run_count = _checked("run_count", options.whole_number(0), row.run_count)
-    if "next_run_at" in changed and row.next_run_at is not None:
-        row.next_run_at = _checked("next_run_at", timetable.instant, row.next_run_at)
-    # However broken a schedule is, it can be switched off.
-    if row.status != ScheduleStatus.OFF or set(changed) - {"status"}:
-        _assign(row, timetable.clean({name: getattr(row, name) for name in timetable.RULES}))
-        # Workers keep only the schedules that are on in line with the code.
-        is_current = row.call and not row.problem and row.status == ScheduleStatus.ON
-        if not (is_current and _CALL.isdisjoint(changed)) or "status" in changed:
-            prepare(row)
-    retime(row, changed)
-    settle(row, row.next_run_at or row.owed_at or _first_tick(row, now))
-
-
-def retime(row: "Schedule", changed: Collection[str]) -> None:
-    """Drop the next tick if it came from a rule that has changed. Any other edit keeps it."""
-    if not _TIMING.isdisjoint(changed) and "next_run_at" not in changed:
-        row.owed_at, row.next_run_at = None, row.at
-
-
-def prepare(row: "Schedule") -> None:
-    """Store in `row` all that firing needs, as housekeeping has no task code to ask."""
-    kwargs = None
-    try:
-        definition = registry.find(row.task_name)
-        args, kwargs = timetable.clean_arguments(row.args, row.kwargs)
-        call = definition.task.using(**row.options).prepare(*args, **kwargs)
-    except UnknownTask as error:
-        raise ValidationError({"task_name": str(error)}) from None
-    except InvalidOption as error:
-        raise ValidationError({"options": str(error)}) from None
-    except (TypeError, Undecodable, Unstorable) as error:
-        raise ValidationError({"kwargs" if kwargs else "args": str(error)}) from None
-    if not row._state.adding:
-        # The runs belong to whoever made the schedule, say a tenant, and not to who edits it.
-        call.plan = call.plan.with_captured(_captured(row))
-    row.task_name, row.prepared_for, row.problem = definition.name, fingerprint(definition), None
-    row.payload, call.payload = call.payload, ""
-    row.call = msgspec.json.encode(call).decode()
-
-
-def fingerprint(definition: Any) -> str:
-    """Stand for all of a task's code that goes into a prepared call."""
-    policy, known = vars(definition).get("fingerprinted", (None, ""))
-    if policy is not definition.policy:
-        parameters = definition.signature.parameters.values()
-        shape = [(each.name, int(each.kind), each.default is each.empty) for each in parameters]
-        templates = [definition.declared.get(name) for name in ("unique", "limit_key")]
-        plan = msgspec.json.encode(definition.plan({})).decode()
-        known = codec.fingerprint([plan, shape, templates])
-        definition.fingerprinted = definition.policy, known
-    return str(known)
-
-
-def settle(row: "Schedule", tick: datetime | None) -> None:
-    """Set the status and `next_run_at` of a schedule whose next tick, if any, is `tick`."""
-    if row.status == ScheduleStatus.OFF:
-        tick = row.problem = None
-    elif (row.max_runs and row.run_count >= row.max_runs) or (row.at and tick is None):
-        row.status, tick = ScheduleStatus.FINISHED, None
-    elif tick is None or not row.timetable.covers(clock.aware(tick)):
-        row.status, tick = ScheduleStatus.EXPIRED, None
-    else:
-        row.status = ScheduleStatus.ON
-    tick = tick and clock.as_shown(clock.aware(tick))
-    row.next_run_at, row.owed_at = (None, tick) if row.problem or row.is_dormant else (tick, None)
-
-
-def apply(row: "Schedule", changes: Mapping[str, Any], now: datetime) -> None:
-    """Make a person's `changes` to `row`. A value that is only spelled anew is no change."""
-    if unknown := sorted(set(changes) - EDITABLE):
-        hint = options.suggest(unknown[0], EDITABLE)
-        raise ValidationError(f"A schedule has no {unknown[0]!r} that can be changed. {hint}")
-    changed = assign(row, changes)
-    if row.is_declared and (fixed := sorted(changed & DEFINITION)):
-        message = "This schedule is declared in code. Change it there, or disable it and add one."
-        raise ValidationError(dict.fromkeys(fixed, message))
-    revise(row, changed, now)
-
-
-def assign(row: "Schedule", values: Mapping[str, Any]) -> set[str]:
-    """Set `values` on `row`, and return the names of those that differ from what it had."""
-    changed = {name for name in values if not _is_same(row, name, values[name])}
-    for name in changed:
-        setattr(row, name, values[name])
-    return changed
+_WRITTEN = {*timetable.RULES, *revising.SETTLED, *revising.PREPARED, "run_count", "declaration"}
 
 
 @transactional
@@ -142,7 +30,7 @@ def change(rows: "QuerySet[Schedule]", changes: Mapping[str, Any]) -> int:
     for batch in locked_batches(rows, **formulas):
         now = clock.now()
         for row in batch:
-            apply(row, {k: getattr(row, f"new_{k}", v) for k, v in changes.items()}, now)
+            revising.apply(row, {k: getattr(row, f"new_{k}", v) for k, v in changes.items()}, now)
         write(batch)
         count += len(batch)
     return count
@@ -154,8 +42,8 @@ def run_now(rows: "QuerySet[Schedule]") -> list[int]:
     task_ids = []
     for batch in locked_batches(rows):
         for row in batch:
-            prepare(row)
-        ids = enqueuing.enqueue_many(call_of(row, row.payload) for row in batch)
+            revising.prepare(row)
+        ids = enqueuing.enqueue_many(revising.call_of(row, row.payload) for row in batch)
         for row, task_id in zip(batch, ids, strict=True):
             row.last_task_id = task_id
         write(batch, ["last_task_id"])
@@ -176,12 +64,6 @@ def hold(rows: "QuerySet[Schedule]", **reason: Any) -> int:
     return rows.update(owed_at=Coalesce("next_run_at", "owed_at"), next_run_at=None, **reason)
 
 
-def call_of(row: "Schedule", payload: str) -> Call:
-    call = _decode_call(row.call)
-    call.plan, call.payload = msgspec.structs.replace(call.plan, schedule_id=row.pk), payload
-    return call
-
-
 def locked_batches(rows: "QuerySet[Schedule]", **annotations: Any) -> Iterator[list["Schedule"]]:
     for ids in batches(sorted(set(rows.values_list("pk", flat=True))), BATCH):
         batch = tables.schedules().filter(pk__in=among(ids)).annotate(**annotations)
@@ -193,8 +75,8 @@ def write(rows: Sequence["Schedule"], names: Collection[str] = _WRITTEN) -> None
     columns = {}
     for name in names:
         field = tables.model("Schedule")._meta.get_field(name)
-        values = {row.pk: _exact(getattr(row, name)) for row in rows}
-        if all(values[row.pk] == _exact(row._loaded[name]) for row in rows):
+        values = {row.pk: revising.exact(getattr(row, name)) for row in rows}
+        if all(values[row.pk] == revising.exact(row._loaded[name]) for row in rows):
             continue
         if name != "options":
             columns[name] = by_id(values, field)
@@ -205,58 +87,3 @@ def write(rows: Sequence["Schedule"], names: Collection[str] = _WRITTEN) -> None
         tables.schedules().filter(pk__in=among(row.pk for row in rows)).update(**columns)
     if "next_run_at" in columns:
         wakeups.wake([wakeups.HOUSEKEEPING])
-
-
-def _first_tick(row: "Schedule", now: datetime) -> datetime | None:
-    if row.status == ScheduleStatus.OFF:
-        return None
-    times, last = row.timetable, row.last_run_at and clock.aware(row.last_run_at)
-    if times.at:
-        return None if last and last >= times.at else times.at
-    # `start_at=now()` has just passed by the time it gets here.
-    if times.start_at and not last and now - LATENESS <= times.start_at <= now:
-        now = times.start_at - timedelta.resolution
-    return times.next_after(now)
-
-
-def _assign(row: "Schedule", cleaned: Mapping[str, Any]) -> None:
-    for name, value in cleaned.items():
-        setattr(row, name, clock.as_shown(value) if isinstance(value, datetime) else value)
-
-
-def _is_same(row: "Schedule", name: str, value: Any) -> bool:
-    try:
-        return bool(_comparable(name, getattr(row, name)) == _comparable(name, value))
-    except (TypeError, ValueError):
-        return False
-
-
-def _comparable(name: str, value: Any) -> Any:
-    if name in ("args", "kwargs"):
-        return codec.encode(list(value) if isinstance(value, tuple) else value)
-    return timetable.clean_field(name, value) if name in timetable.RULES else _exact(value)
-
-
-def _exact(value: Any) -> Any:
-    """With `USE_TZ = False`, the two passes of a repeated hour would compare as equal."""
-    return clock.aware(value) if isinstance(value, datetime) else value
-
-
-def _captured(row: "Schedule") -> str | None:
-    try:
-        return _decode_call(row.call).plan.terms.captured
-    except msgspec.DecodeError:
-        return None
-
-
-def _switch(value: object, what: str) -> str:
-    if (status := str(value).strip().lower()) not in (ScheduleStatus.ON, ScheduleStatus.OFF):
-        raise ValueError(f'{what} can be set to "on" or "off", not {value!r:.100}.')
-    return status
-
-
-def _checked(name: str, rule: options.Rule, value: object) -> Any:
-    try:
-        return rule(value, name)
-    except (TypeError, ValueError) as error:
-        raise ValidationError({name: str(error)}) from None

@@ -11,7 +11,7 @@ from django.db.transaction import atomic
 
 from django_bgtasks.calls import Call
 from django_bgtasks.status import ENDED
-from django_bgtasks.store import clock, enqueuing, schedules, tables
+from django_bgtasks.store import clock, enqueuing, revising, schedules, tables
 from django_bgtasks.store.sql import among, batches
 from django_bgtasks.store.transactions import locking, transactional
 
@@ -58,7 +58,7 @@ def _fire(due: "QuerySet[Schedule]", now: datetime) -> None:
     firing = []
     for row in rows:
         tick, times = clock.aware(row.next_run_at), row.timetable
-        if not times.covers(now - schedules.LATENESS):
+        if not times.covers(now - revising.LATENESS):
             _skip(row, now, "its end has passed")
         # A one-off has no later tick to make up for a skip.
         elif row.last_task_id in unfinished and not (row.overlap or row.at):
@@ -67,10 +67,10 @@ def _fire(due: "QuerySet[Schedule]", now: datetime) -> None:
             row.run_count, row.last_run_at = row.run_count + 1, now
             firing.append(row)
         # Counting from now makes this the one run for all the ticks that were missed.
-        schedules.settle(row, times.next_after(now, tick))
+        revising.settle(row, times.next_after(now, tick))
     for row, task_id in zip(firing, enqueuing.enqueue_many(_calls(firing)), strict=True):
         row.last_task_id = task_id
-    schedules.write(rows, (*schedules.SETTLED, *_COUNTERS))
+    schedules.write(rows, (*revising.SETTLED, *_COUNTERS))
 
 
 def _unfinished(task_ids: list[int]) -> set[int]:
@@ -90,4 +90,4 @@ def _calls(rows: list["Schedule"]) -> Iterator[Call]:
     for batch in batches(rows, _PAYLOADS_AT_ONCE):
         stored = tables.schedules().filter(pk__in=among(row.pk for row in batch))
         payloads = dict(stored.values_list("pk", "payload"))
-        yield from (schedules.call_of(row, payloads[row.pk]) for row in batch)
+        yield from (revising.call_of(row, payloads[row.pk]) for row in batch)
