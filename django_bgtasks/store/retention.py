@@ -19,7 +19,7 @@ from django_bgtasks.store.transactions import BATCH, locking, transactional
 
 def prune() -> tuple[int, bool]:
     """Delete a batch of old tasks. Return how many, and whether more may be due."""
-    marked = _mark_failed()
+    marked = 0 if settings.KEEP_FAILED is None else _mark_failed(settings.KEEP_FAILED)
     deleted = seen = 0
     for (name,) in fetch_by_index(_due_names_sql(tables.connection().vendor)):
         batch_deleted, batch_seen = _prune(name)
@@ -65,10 +65,8 @@ def _project_keys() -> list[Any]:
 
 
 @transactional
-def _mark_failed() -> int:
-    if settings.KEEP_FAILED is None:
-        return 0
-    kept_since = Now(-max(settings.KEEP_FAILED, SHORTEST_KEEP))
+def _mark_failed(keep: float) -> int:
+    kept_since = Now(-max(keep, SHORTEST_KEEP))
     old = tables.tasks().filter(status=Status.FAILED, prune_at=None, finished_at__lte=kept_since)
     if ids := list(locking(old).values_list("id", flat=True)[:BATCH]):
         flow.update(ids, prune_at=Now())
