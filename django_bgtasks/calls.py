@@ -15,6 +15,8 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     timeout: float | None = None
     fail_on_crash: bool = False
     even_if_failed: bool = False
+    # The template given to `using()`, for when the arguments are corrected. "" lifts the task's.
+    limit_key: str | None = None
     # Set by the first `checkpoint()`, so that other tasks never query for one.
     has_checkpoint: bool = False
     on_failure: "Plan | None" = None

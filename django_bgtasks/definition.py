@@ -2,8 +2,10 @@
 
 import inspect
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -86,6 +88,7 @@ class Definition:
             timeout=(using["timeout"] or 0.0) if "timeout" in using else None,
             fail_on_crash=self.declared.get("on_crash") == "fail",
             even_if_failed=using.get("even_if_failed", False),
+            limit_key=(using["limit_key"] or "") if "limit_key" in using else None,
             on_failure=self._failure_hook(hook_of),
         )
         return Plan(
@@ -116,6 +119,12 @@ class Definition:
                 "unique",
                 "unique cannot be combined with depends_on, as the twin that is already "
                 "waiting would not wait for these tasks. Pass unique=False.",
+            )
+        if _expires_unstarted(merged.get("run_after"), merged.get("expires")):
+            self._refuse(
+                "expires",
+                "expires is not later than run_after, so the task could never run. "
+                "A duration counts from the enqueue, not from run_after: add the wait to it.",
             )
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -196,3 +205,15 @@ class Definition:
 
     def _refuse(self, option: str, reason: str) -> None:
         raise InvalidOption(f"{self.name}: {reason}", option)
+
+
+def _expires_unstarted(
+    run_after: datetime | float | None, expires: datetime | float | None
+) -> bool:
+    if run_after is None or expires is None:
+        return False
+    if isinstance(expires, datetime):
+        # That a delay happens to run past a fixed deadline is what the deadline is for.
+        return isinstance(run_after, datetime) and expires.timestamp() <= run_after.timestamp()
+    wait = run_after.timestamp() - time.time() if isinstance(run_after, datetime) else run_after
+    return wait > 0 and expires <= wait

@@ -7,8 +7,10 @@ import msgspec
 from django import forms
 from django.utils.translation import gettext as _
 
-from django_bgtasks import arguments, codec, masking
+from django_bgtasks import arguments, codec, masking, registry
+from django_bgtasks.calls import Terms
 from django_bgtasks.codec.tags import TAG
+from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
 from django_bgtasks.store import limits
 
@@ -58,7 +60,7 @@ class CorrectionForm(forms.Form):
 
     def __init__(self, task: Task, data: Any = None) -> None:
         super().__init__(data)
-        self.task, self.definition = task, masking.definition_of(task.name)
+        self.task, self.definition = task, registry.lookup(task.name)
         known = arguments.parameters(self.definition) if self.definition else {}
         args, kwargs = codec.decode_call(task.payload, fetch=False)
         masked_args, masked_kwargs = masking.mask_call(task.name, args, kwargs)
@@ -100,7 +102,15 @@ class CorrectionForm(forms.Form):
         if self.definition is None:
             return self.task.limit_key
         args, kwargs = codec.decode_call(payload)
-        call = self.definition.task.prepare(*args, **kwargs)
+        # A task that is retried has no unique key.
+        function = self.definition.task.using(unique=False)
+        if (template := Terms.decode(self.task.terms).limit_key) is not None:
+            try:
+                function = function.using(limit_key=template)
+            except InvalidOption:
+                # The code has since dropped the limit, or a parameter that the template names.
+                function = function.using(limit_key=None)
+        call = function.prepare(*args, **kwargs)
         return (
             limits.key_of(call) if self.task.limit_key and call.limit_key else self.task.limit_key
         )
