@@ -7,6 +7,7 @@ reader, runs them as the module `shop.tasks`, and checks that they do what the p
 import asyncio
 import logging.config
 import os
+import re
 import sys
 import unittest
 from contextlib import ExitStack
@@ -20,7 +21,7 @@ from django.conf import settings
 from django.contrib.admin import AdminSite
 from django.contrib.auth import get_user_model
 from django.contrib.auth.decorators import login_required
-from django.core import mail
+from django.core import checks, mail
 from django.core.management import call_command
 from django.db import connection, models, transaction
 from django.http import HttpResponse
@@ -31,7 +32,7 @@ from django.test.utils import setup_test_environment
 from django.urls import path
 from django.utils import timezone
 
-from django_bgtasks import Fail, background_task
+from django_bgtasks import Fail, Worker, background_task
 from tests import manual
 
 django.setup()
@@ -219,6 +220,36 @@ def schedules():
     background_task(name="shop.tasks.send_report")(lambda region: None)
     run(send_campaign=echo, timezone=timezone, run_tasks=run_tasks)
     assert shop.campaign.tasks.get().result == "New books are in"
+
+
+def deployment():
+    def runs_in_a_worker():
+        task = echo.enqueue(7)
+        Worker(burst=True).run()
+        return task.join(0).result == 7
+
+    # The project is on SQLite, which ignores the example's host and port.
+    run(1, DATABASES=settings.DATABASES)
+    assert runs_in_a_worker()
+
+    # The tutorial has set these already.
+    connection.cursor().execute("PRAGMA journal_mode = delete")
+    connection.settings_dict["OPTIONS"] = {}
+    connection.close()
+    assert checks.run_checks(databases=["default"])
+    run(1)
+    connection.close()
+    assert not checks.run_checks(databases=["default"])
+
+    run()
+    shop.DATABASES["queue"] = {**shop.DATABASES["default"], "NAME": "queue.sqlite3"}
+    call_command(*re.search("`manage.py (migrate .+?)`", text)[1].split())
+    for alias in ("default", "queue"):
+        with transaction.atomic(alias):
+            echo.enqueue(alias)
+            transaction.set_rollback(True, alias)
+    assert [task.args for task in Task.objects.using("queue")] == [("default",)]
+    assert runs_in_a_worker()
 
 
 def testing():

@@ -1,35 +1,43 @@
 """The manual is true: its examples run, its links lead somewhere, and its reference is whole."""
 
 import argparse
+import inspect
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import tomllib
 from contextlib import ExitStack
+from functools import partial
 from urllib.request import urlopen
 
 import django
 import pytest
 from django.core.management import BaseCommand, load_command_class
+from django.dispatch import Signal
 
-from django_bgtasks import conf, options
-from django_bgtasks.api.routes import RESOURCES
+import django_bgtasks
+from django_bgtasks import Worker, conf, options, registry, selection, signals, testing, timetable
+from django_bgtasks.api import urls as api_urls
+from django_bgtasks.context import TaskContext
+from django_bgtasks.middleware import Middleware
+from django_bgtasks.status import ScheduleStatus, Status
 from django_bgtasks.worker.pollers import PollerOptions
 from tests import manual
-from tests.processes import ROOT, Process
+from tests.processes import PYTHONPATH, ROOT, Process
 from tests.servers import free_port
 from tests.waiting import DEADLINE
 
 pytestmark = pytest.mark.once
 
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "DJANGO_SETTINGS_MODULE": "mysite.settings"}
+ENVIRONMENT = {"PYTHONPATH": PYTHONPATH, "DJANGO_SETTINGS_MODULE": "mysite.settings"}
 PROGRAMS = {"python": [sys.executable], "django-admin": [sys.executable, "-m", "django"]}
 TUTORIAL = dict(section.split("\n", 1) for section in manual.read("tutorial").split("\n## ")[1:])
-# The tutorial and the embedding recipes have tests of their own. The other two show fragments.
-NOT_RUN_BY_PAGE = {"tutorial", "embedding", "deployment", "contributing"}
+# These have tests of their own.
+NOT_RUN_BY_PAGE = {"tutorial", "embedding", "contributing"}
 PAGES_WITH_EXAMPLES = [
     page.stem.lower()
     for page in manual.PAGES
@@ -67,7 +75,7 @@ def follow(section, project):
         else:
             for line in code.splitlines():
                 if not line.startswith("pip "):
-                    output += run(line, project, {"PYTHONPATH": str(ROOT)})
+                    output += run(line, project, {"PYTHONPATH": PYTHONPATH})
     return output
 
 
@@ -118,6 +126,17 @@ def test_the_examples_do_what_their_page_says(page, project):
     run(f"python -m tests.manual_examples {page}", project)
 
 
+def test_the_test_that_contributors_are_shown_passes(start_worker, ledger, tmp_path, monkeypatch):
+    [example] = manual.blocks(manual.read("contributing"), "python")
+    imports = "import os, signal\nfrom django_bgtasks import *\nfrom tests.ledger import *\n"
+    (module := tmp_path / "shown.py").write_text(imports + example)
+    monkeypatch.setattr(registry, "by_name", dict(registry.by_name))
+    names = runpy.run_path(module, run_name=module.stem)
+    [test] = [function for name, function in names.items() if name.startswith("test_")]
+
+    test(partial(start_worker, "--pythonpath", tmp_path, bgtasks={"IMPORTS": ["shown"]}), ledger)
+
+
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = [
         f"{page.name}: {file}#{anchor}"
@@ -158,14 +177,32 @@ def extras():
     return project["optional-dependencies"]
 
 
+def parameters(function):
+    return inspect.signature(function).parameters
+
+
+def public(thing):
+    return [name for name in vars(thing) if not name.startswith("_")]
+
+
+def signal_names():
+    return [name for name, value in vars(signals).items() if isinstance(value, Signal)]
+
+
 REFERENCE = {
     "readme": extras,
     "settings": lambda: conf.KEYS,
-    "tasks": lambda: [*options.DECORATOR, *options.USING],
+    "tasks": lambda: [*options.DECORATOR, *options.USING, *Status.values],
+    "long-tasks": lambda: public(TaskContext),
+    "schedules": lambda: [*timetable.RULES, *ScheduleStatus.values],
     "pollers": lambda: PollerOptions.__annotations__,
+    "embedding": lambda: parameters(Worker),
+    "testing": lambda: [*testing.__all__, *parameters(testing.run_tasks)],
+    "middleware": lambda: public(Middleware),
+    "monitoring": signal_names,
     "worker": lambda: own_flags("run_bgtasks"),
     "command-line": lambda: own_flags("bgtasks"),
-    "rest-api": lambda: [route.path.split("/")[0] for route in RESOURCES],
+    "rest-api": lambda: [*options.USING, *selection.FILTERS, *timetable.RULES],
 }
 
 
@@ -175,6 +212,40 @@ def test_the_reference_names_all_that_the_code_takes(page):
 
     assert names
     assert names - manual.words_in_code(manual.read(page)) == set()
+
+
+def test_the_manual_shows_every_public_name():
+    words = set(re.findall(r"\w+", "".join(page.read_text() for page in manual.PAGES)))
+
+    assert set(django_bgtasks.__all__) - words == set()
+
+
+@pytest.mark.parametrize(
+    ("page", "command"), [("worker", "run_bgtasks"), ("command-line", "bgtasks")]
+)
+def test_the_reference_names_no_flag_that_the_command_lacks(page, command):
+    flags = {word for word in manual.words_in_code(manual.read(page)) if word.startswith("--")}
+
+    assert flags - set(flags_and_subcommands(parser_of(command))) == set()
+
+
+def test_the_reference_lists_just_the_endpoints_that_exist():
+    table = manual.read("rest-api").partition("## Endpoints")[2].partition("\n## ")[0]
+    listed = {
+        (method, path)
+        for cell in re.findall(r"^\| (`.+?) \|", table, re.MULTILINE)
+        for path in re.findall(r" ([\w/{}]+)`", cell)
+        for method in re.findall(r"[A-Z]+", cell)
+    }
+    served = {
+        (method, re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", str(url.pattern)))
+        for url in api_urls.urlpatterns
+        if url.name not in (None, "docs-file")
+        for method in ("GET", "POST", "PUT", "PATCH", "DELETE")
+        if hasattr(url.callback.view_class, method.lower())
+    }
+
+    assert listed == served
 
 
 def test_the_reference_lists_the_system_checks_that_exist():
