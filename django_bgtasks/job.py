@@ -64,6 +64,10 @@ class Outcome(msgspec.Struct, frozen=True):
     problem: Problem | None = None
     delay: float = 0.0
 
+    @property
+    def is_plain_success(self) -> bool:
+        return self.verdict is Verdict.SUCCEEDED and self.problem is None
+
 
 SUCCEEDED = Outcome(Verdict.SUCCEEDED)
 HANDED_BACK = Outcome(Verdict.HANDED_BACK)

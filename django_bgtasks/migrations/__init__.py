@@ -13,8 +13,8 @@ _POSTGRESQL = [
         vacuum_truncate = off
     )""",
 ]
-# Store any character, and tell "a" from "A" and "á", as the other databases do.
-_MYSQL = "ALTER TABLE {} CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_bin"
+# Store any character, and tell "a" from "A", "á" and "a ", as the other databases do.
+_MYSQL = "ALTER TABLE {} CONVERT TO CHARACTER SET utf8mb4 COLLATE {}"
 
 
 class TuneTables(Operation):
@@ -29,9 +29,11 @@ class TuneTables(Operation):
         db, app = schema_editor.connection, to_state.apps.get_app_config(app_label)
         if not self.allow_migrate_model(db.alias, app.get_model("Task")):
             return
+        is_mariadb = db.vendor == "mysql" and db.mysql_is_mariadb
+        collation = "utf8mb4_nopad_bin" if is_mariadb else "utf8mb4_0900_bin"
         statements = {
             "postgresql": _POSTGRESQL,
-            "mysql": [_MYSQL.format(model._meta.db_table) for model in app.get_models()],
+            "mysql": [_MYSQL.format(each._meta.db_table, collation) for each in app.get_models()],
         }
         for statement in statements.get(db.vendor, []):
             schema_editor.execute(statement)

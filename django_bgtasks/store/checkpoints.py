@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from django_bgtasks.calls import Terms
 from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.job import Job
-from django_bgtasks.store import flow, tables
+from django_bgtasks.store import flow, keepalives, tables
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.sql import batches
 from django_bgtasks.store.transactions import locking, transactional
@@ -51,6 +51,7 @@ def write(
     job: Job, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
 ) -> None:
     """Store `entries`, drop the `obsolete` names, and set the task's counts if they are given."""
+    keepalives.demand(tables.connection())
     # The lock keeps the claim good until the commit.
     held = locking(tables.tasks().filter(pk=job.id), skip_locked=False)
     row = next(iter(held.values("claim", "failures", "crashes", "terms")), None)

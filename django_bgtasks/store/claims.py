@@ -3,23 +3,32 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
+from itertools import starmap, takewhile
 from secrets import randbits
 from time import monotonic
 from typing import Any, NamedTuple
 
+import msgspec
 from django.db.models import F
 
 from django_bgtasks.conf import settings
 from django_bgtasks.job import Claim, Job
+from django_bgtasks.status import Status
 from django_bgtasks.store import clock, flow, limits, postgres, tables
-from django_bgtasks.store.sql import distinct_sql, fetch, fetch_by_index, id_list
+from django_bgtasks.store.sql import (
+    distinct_sql,
+    fetch,
+    fetch_by_index,
+    for_update,
+    id_list,
+    tasks_by,
+)
 from django_bgtasks.store.transactions import locking, transactional
 
 Position = tuple[int, int]
 
 
-class Candidate(NamedTuple):
+class Candidate(msgspec.Struct, gc=False):
     id: int
     name: str
     never_prefetch: bool
@@ -123,7 +132,7 @@ def _job_columns(vendor: str) -> list[str]:
 @transactional
 def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple[list[Any], bool]:
     db = tables.connection()
-    head = list(map(Candidate._make, fetch(_head_sql(where), params)))
+    head = _lock_head(where, params)
     needs_care = any(candidate.never_prefetch for candidate in head)
     if db.vendor == "mysql":
         head = _without_contested_keys(head)
@@ -133,7 +142,7 @@ def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple
     ids = [candidate.id for candidate in chosen]
     flow.update(
         ids,
-        status="running",
+        status=Status.RUNNING,
         claim=params["token"],
         worker_id=request.worker_id,
         unique_key=None,
@@ -145,16 +154,11 @@ def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple
     return fetch(f"SELECT {columns} FROM bgtasks_task WHERE id IN ({id_list(ids)})"), needs_care
 
 
-def _head_sql(where: str) -> str:
-    index, lock = {
-        "postgresql": ("", "FOR NO KEY UPDATE SKIP LOCKED"),
-        # Any other plan would sort, and lock every row that it sorts.
-        "mysql": ("FORCE INDEX (bgtasks_ready)", "FOR UPDATE SKIP LOCKED"),
-        "sqlite": ("", ""),
-    }[tables.connection().vendor]
-    return f"""
-        SELECT {", ".join(Candidate._fields)} FROM bgtasks_task {index}
-        WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s {lock}"""
+def _lock_head(where: str, params: dict[str, Any]) -> list[Candidate]:
+    sql = f"""
+        SELECT {", ".join(Candidate.__struct_fields__)} FROM {tasks_by("bgtasks_ready")}
+        WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s {for_update(skip_locked=True)}"""
+    return list(starmap(Candidate, fetch(sql, params)))
 
 
 def _prefetchable(head: list[Candidate]) -> list[Candidate]:

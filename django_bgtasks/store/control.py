@@ -7,12 +7,12 @@ from django.db.models import QuerySet
 
 from django_bgtasks import options
 from django_bgtasks.calls import Terms
-from django_bgtasks.status import PENDING, Status, WaitingFor, status_in
+from django_bgtasks.status import PENDING, Status, status_in
 from django_bgtasks.store import dependencies, flow, limits, retention, tables, wakeups
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.flow import Locked
 from django_bgtasks.store.sql import batches
-from django_bgtasks.store.transactions import BATCH, transactional
+from django_bgtasks.store.transactions import transactional
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
@@ -22,6 +22,7 @@ OnBatch = Callable[[int], object]
 
 RETRYABLE = (Status.FAILED, Status.CANCELLED)
 CANCELLABLE = (*PENDING, Status.RUNNING, Status.FAILED)
+DELETABLE = tuple(status for status in Status if status != Status.RUNNING)
 
 _EDITABLE = {
     name: options.optional(rule) if name in ("title", "description", "ref") else rule
@@ -75,7 +76,7 @@ def delete(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
         dependencies.meet_edges_of([row.id for row in rows if row.status == Status.SUCCEEDED])
         return retention.delete_rows([row.id for row in rows])
 
-    return _in_batches(tasks, tuple(set(Status) - {Status.RUNNING}), change, on_batch)
+    return _in_batches(tasks, DELETABLE, change, on_batch)
 
 
 @transactional
@@ -131,8 +132,7 @@ def _retry(rows: list[Locked], **changes: Any) -> int:
     dependants = dependencies.reopen([row.id for row in rows])
     if dependants:
         flow.update(dependants - early, run_after=Now())
-        flow.update(dependants, status=Status.WAITING, waiting_for=WaitingFor.TASKS, **changes)
-        wakeups.wake([wakeups.HOUSEKEEPING])
+        flow.await_parents(dependants, **changes)
     free = [row for row in rows if row.id not in dependants]
     flow.send_on([row for row in free if row.id in early], later=True, **changes)
     flow.send_on([row for row in free if row.id not in early], run_after=Now(), **changes)
@@ -168,4 +168,4 @@ def _id_batches(tasks: "QuerySet[Task]", statuses: tuple[Status, ...]) -> Iterat
     tasks = tasks.using(tables.alias())
     if not tasks.query.is_sliced:
         tasks = tasks.filter(status_in(*statuses)).order_by()
-    return batches(sorted(set(tasks.values_list("pk", flat=True))), BATCH)
+    return batches(sorted(set(tasks.values_list("pk", flat=True))))

@@ -1,6 +1,6 @@
-"""The two moves that all status changes are made of: send a task on, and end it.
+"""The moves that all status changes are made of: have a task wait, send it on, and end it.
 
-Both take rows that the caller has locked, inside the caller's transaction.
+They take rows that the caller has locked, inside the caller's transaction.
 """
 
 from collections import defaultdict
@@ -74,12 +74,27 @@ def send_on(rows: Collection[Locked], *, later: bool = False, **changes: Any) ->
     wakeups.wake(topics)
 
 
+def await_parents(ids: Collection[int], **changes: Any) -> None:
+    """Have tasks wait for those that they depend on."""
+    update(ids, status=Status.WAITING, waiting_for=WaitingFor.TASKS, **changes)
+    wakeups.wake([wakeups.HOUSEKEEPING])
+
+
 def end(rows: Collection[Locked], status: Status, **changes: Any) -> None:
     """End tasks, and set off all that follows from that."""
     if not rows:
         return
+    mark_ended((row.id for row in rows), status, **changes)
+    _nudge_limits(rows)
+    recheck_dependants([row.id for row in rows if row.has_dependants])
+    if status == Status.FAILED:
+        _enqueue_failure_hooks(rows)
+
+
+def mark_ended(ids: Iterable[int], status: Status, **changes: Any) -> None:
+    """All there is to `end` for a success that has no limit and no dependant."""
     update(
-        (row.id for row in rows),
+        ids,
         status=status,
         waiting_for=None,
         claim=None,
@@ -89,10 +104,6 @@ def end(rows: Collection[Locked], status: Status, **changes: Any) -> None:
         prune_at=None if status == Status.FAILED else Now(F("keep")),
         **changes,
     )
-    _nudge_limits(rows)
-    recheck_dependants([row.id for row in rows if row.has_dependants])
-    if status == Status.FAILED:
-        _enqueue_failure_hooks(rows)
 
 
 def update(ids: Iterable[int], **changes: Any) -> None:

@@ -32,8 +32,7 @@ class Nudge(NamedTuple):
 
 def key_of(call: Call) -> str:
     key = call.plan.name if call.limit_key is None else f"{call.plan.name} {call.limit_key}"
-    # MySQL ignores trailing spaces when it compares.
-    if len(key) <= 255 and key.isprintable() and not key.endswith(" "):
+    if len(key) <= 255 and key.isprintable():
         return key
     digest = sha256(key.encode(errors="surrogatepass")).hexdigest()
     return f"{storable(key[:180], 180)[:180]}…{digest}"

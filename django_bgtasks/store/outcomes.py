@@ -14,7 +14,7 @@ from django_bgtasks.status import Status
 from django_bgtasks.store import flow, limits, postgres, progress, tables
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.flow import Locked
-from django_bgtasks.store.sql import among, batches, by_id
+from django_bgtasks.store.sql import among, batches, by_id, fetch, for_update, id_list, tasks_by
 from django_bgtasks.store.transactions import transactional
 
 EXPIRED = Problem("TaskExpired", "The task expired before it could start.")
@@ -53,6 +53,10 @@ def record(jobs: Sequence[Job], *, wait: bool = False) -> Report:
 
 @transactional
 def _record(jobs: list[Job], wait: bool) -> tuple[list[Failure], list[Job]]:
+    if tables.connection().vendor != "postgresql":
+        jobs = _record_plain_successes(jobs, wait)
+    if not jobs:
+        return [], []
     rows = {row.id: row for row in flow.lock([job.id for job in jobs], wait=wait)}
     held, unheld = [], []
     for job in jobs:
@@ -61,6 +65,28 @@ def _record(jobs: list[Job], wait: bool) -> tuple[list[Failure], list[Job]]:
         else:
             unheld.append(job)
     return settle(held), unheld
+
+
+def _record_plain_successes(jobs: list[Job], wait: bool) -> list[Job]:
+    """Record the successes that nothing else hangs on. Return the other jobs."""
+    plain = {(job.id, job.claim.token): job for job in jobs if job.outcome.is_plain_success}
+    if not plain:
+        return jobs
+    held = fetch(f"""
+        SELECT id, claim FROM {tasks_by("PRIMARY")}
+        WHERE id IN ({id_list(task_id for task_id, _ in plain)})
+          AND NOT has_dependants AND limit_key IS NULL {for_update(skip_locked=not wait)}""")
+    if recorded := {plain[each] for each in held if each in plain}:
+        results = {job.id: job.outcome.result for job in recorded}
+        flow.mark_ended(
+            sorted(results), Status.SUCCEEDED, encoded_result=by_id(results, TextField())
+        )
+    return [job for job in jobs if job not in recorded]
+
+
+def check_writable() -> None:
+    """Raise if the database takes no write at all, changing nothing if it does."""
+    flow.update([0], claim=None)
 
 
 def _sort_out(unheld: list[Job], report: Report) -> None:

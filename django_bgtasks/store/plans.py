@@ -48,6 +48,14 @@ def columns_of(plan: Plan) -> dict[str, Any]:
     return columns
 
 
+def characters_of(plan: Plan) -> int:
+    """Return how much text `plan` puts in each row."""
+    if "characters" not in plan.__dict__:
+        texts = (value for value in columns_of(plan).values() if type(value) is str)
+        plan.__dict__["characters"] = sum(map(len, texts))
+    return plan.__dict__["characters"]  # type: ignore[no-any-return]
+
+
 def _seconds_until(moment: datetime | float | None) -> float:
     return moment.timestamp() - time() if isinstance(moment, datetime) else moment or 0.0
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from django.db import OperationalError
 
-from django_bgtasks.job import SUCCEEDED, Job, Verdict
+from django_bgtasks.job import SUCCEEDED, Job
 from django_bgtasks.store.sql import fetch_by_index
 
 _LOCK_NOT_AVAILABLE = "55P03"
@@ -72,7 +72,7 @@ def succeed(jobs: Sequence[Job], *, wait: bool) -> list[Job]:
     for job in jobs:
         if job.outcome is SUCCEEDED:
             alike[job.claim.token].append(job)
-        elif job.outcome.verdict is Verdict.SUCCEEDED and job.outcome.problem is None:
+        elif job.outcome.is_plain_success:
             each.append(job)
         else:
             others.append(job)

@@ -1,15 +1,15 @@
 """Running the statements that PostgreSQL gets again and again.
 
-Planning such a statement costs more than running it, and so does a cursor's work in Python.
+Planning such a statement costs more than running it, so a session keeps the plan if it can.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.db import Error
 
-from django_bgtasks.store import sessions
+from django_bgtasks.store import libpq, sessions
 from django_bgtasks.store.sessions import Tuning
 
 Parameters = Sequence[Any] | Mapping[str, Any]
@@ -33,26 +33,10 @@ class Statement:
         # Past Django's cursor, so that a test counts the same queries on every run.
         with db.wrap_database_errors:
             db.connection.execute(f"PREPARE {name} AS {numbered}")
-        self._formats = [db.Database.adapt.PyFormat.TEXT] * len(self.parameters)
 
     def fetch(self, db: Any, params: Any) -> list[Any]:
-        adapt = db.Database.adapt.Transformer(db.connection)
-        values = adapt.dump_sequence([params[name] for name in self.parameters], self._formats)
-        result = exchange(db, db.connection.pgconn.send_query_prepared, self.name, values)
-        adapt.set_pgresult(result)
-        return adapt.load_rows(0, result.ntuples, tuple)  # type: ignore[no-any-return]
-
-
-def exchange(db: Any, send: Callable[..., None], *message: Any) -> Any:
-    """Send one statement with a call of libpq, and wait for its result as psycopg would."""
-    connection, psycopg = db.connection, db.Database
-    with db.wrap_database_errors, connection.lock:
-        send(*message)
-        # A commit that fails is a second result, after the statement's own.
-        for result in connection.wait(psycopg.generators.execute(connection.pgconn)):
-            if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
-                raise psycopg.errors.error_from_result(result, connection.info.encoding)
-    return result
+        values = [params[name] for name in self.parameters]
+        return libpq.fetch(db, db.connection.pgconn.send_query_prepared, self.name, values)
 
 
 def fetch(db: Any, sql: str, params: Parameters, tuning: Tuning) -> list[Any]:
@@ -62,7 +46,7 @@ def fetch(db: Any, sql: str, params: Parameters, tuning: Tuning) -> list[Any]:
     if isinstance(params, tuple | list) or (statement := _prepared(db, sql)) is None:
         return _fetch_with_cursor(db, sql, params, tuning)
     try:
-        if not tuning and _needs_no_cursor(db):
+        if not tuning and libpq.may_skip_cursor(db):
             return statement.fetch(db, params)
         return _fetch_with_cursor(db, statement.as_sql, params, tuning)
     except Error as error:
@@ -93,15 +77,6 @@ def _fetch_with_cursor(db: Any, sql: str, params: Parameters, tuning: Tuning) ->
         else:
             cursor.execute(sql, params)
         return cursor.fetchall()  # type: ignore[no-any-return]
-
-
-def _needs_no_cursor(db: Any) -> bool:
-    if (db.execute_wrappers or db.queries_logged) and sessions.OWN_TUNING not in db.settings_dict:
-        return False
-    # psycopg sends BEGIN only along with a cursor's first statement.
-    link = db.connection.pgconn
-    has_begun = link.transaction_status == db.Database.pq.TransactionStatus.INTRANS
-    return (db.autocommit or has_begun) and not (db.needs_rollback or link.pipeline_status)
 
 
 def _prepared(db: Any, sql: str) -> Statement | None:

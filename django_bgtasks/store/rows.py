@@ -1,15 +1,15 @@
 """Writing new task rows, in the quickest way that each database has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache, lru_cache
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
 from typing import Any
 
 import msgspec
 
-from django_bgtasks.store import clock, prepared, tables
-from django_bgtasks.store.sql import marks
+from django_bgtasks.store import clock, libpq, prepared, tables
+from django_bgtasks.store.sql import fetch, marks
 
 # A column's value. In a time column, a number is seconds from now on the database's clock.
 Columns = Mapping[str, Any]
@@ -59,26 +59,39 @@ def _insert_one_sql(
 
 
 def insert_many(
-    shared: Columns, varying: Mapping[str, Sequence[Any]], *, keep_twins: bool = False
+    shared: Columns,
+    varying: Mapping[str, Sequence[Any]],
+    *,
+    keep_twins: bool = False,
+    meanwhile: Callable[[], None] | None = None,
 ) -> Sequence[int]:
     """Insert a row for each item of the `varying` columns. Times are datetimes here.
 
     Return the ids in order, unless `keep_twins` lets rows with a taken `unique_key` be dropped.
+    `meanwhile` is called if there is a way to do that while the server works.
     """
     db = tables.connection()
     head = f"INSERT INTO bgtasks_task ({', '.join([*shared, *varying])})"
     tail = _KEEP_TWIN.get(db.vendor, _KEEP_TWIN["other"]) if keep_twins else ""
     constants = [_adapt(value, db.vendor) for value in shared.values()]
+    if db.vendor == "postgresql":
+        sql = f"""
+            WITH inserted AS ({head} {_select_sql(shared, varying)} {tail} RETURNING id)
+            SELECT array_to_json(array_agg(id))::text FROM inserted"""
+        params = [*constants, *starmap(_joined, varying.items())]
+        if meanwhile is not None and libpq.may_skip_cursor(db):
+            [(ids,)] = libpq.fetch_while(db, sql, params, meanwhile)
+        else:
+            [(ids,)] = fetch(sql, params)
+        return sorted(msgspec.json.decode(ids))
+    columns = [
+        [_adapt(value, db.vendor) for value in values] if name in INSTANTS else values
+        for name, values in varying.items()
+    ]
+    rows = zip(*map(repeat, constants), *columns, strict=False)
+    row = f"({marks([*shared, *varying])})"
+    count = len(columns[0])
     with db.cursor() as cursor:
-        if db.vendor == "postgresql":
-            return _insert_on_postgres(cursor, head, tail, list(shared), constants, varying)
-        columns = [
-            [_adapt(value, db.vendor) for value in values] if name in INSTANTS else values
-            for name, values in varying.items()
-        ]
-        rows = zip(*map(repeat, constants), *columns, strict=False)
-        row = f"({marks([*shared, *varying])})"
-        count = len(columns[0])
         if db.vendor == "sqlite":
             cursor.executemany(f"{head} VALUES {row} {tail}", list(rows))
             cursor.execute("SELECT last_insert_rowid() - %s + 1, 1", [count])
@@ -88,39 +101,23 @@ def insert_many(
             cursor.execute(f"{head} VALUES {values} {tail}", list(chain.from_iterable(rows)))
             cursor.execute("SELECT LAST_INSERT_ID(), @@auto_increment_increment")
         first, step = cursor.fetchone()
-        return range(first, first + count * step, step)
+    return range(first, first + count * step, step)
 
 
-def _insert_on_postgres(
-    cursor: Any,
-    head: str,
-    tail: str,
-    shared: list[str],
-    constants: list[Any],
-    varying: Mapping[str, Sequence[Any]],
-) -> list[int]:
-    # One parameter a column, split by the server, costs Python next to nothing for each row.
-    # An encoded payload has no line break.
+def _select_sql(shared: Iterable[str], varying: Collection[str]) -> str:
+    """One parameter a column, split by the server, costs Python next to nothing for each row."""
     sources = ", ".join(
         "string_to_table(%s, chr(10))" if name == "payload" else "json_array_elements_text(%s)"
         for name in varying
     )
-    params = [
-        "\n".join(values) if name == "payload" else msgspec.json.encode(values).decode()
-        for name, values in varying.items()
-    ]
     selected = [f"%s::{_cast(name)}" for name in shared]
     selected += [f"{name}::{_cast(name)}" for name in varying]
-    cursor.execute(
-        f"""
-        WITH inserted AS (
-            {head} SELECT {", ".join(selected)}
-            FROM ROWS FROM ({sources}) AS given({", ".join(varying)}) {tail} RETURNING id
-        )
-        SELECT array_to_json(array_agg(id))::text FROM inserted""",
-        constants + params,
-    )
-    return sorted(msgspec.json.decode(cursor.fetchone()[0]))
+    return f"SELECT {', '.join(selected)} FROM ROWS FROM ({sources}) AS given({', '.join(varying)})"
+
+
+def _joined(column: str, values: Sequence[Any]) -> str:
+    # An encoded payload has no line break.
+    return "\n".join(values) if column == "payload" else msgspec.json.encode(values).decode()
 
 
 @cache

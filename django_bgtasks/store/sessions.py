@@ -21,12 +21,14 @@ _FOR_A_SESSION = {"transaction_isolation": "default_transaction_isolation"}
 class Session:
     # None until a statement has been used often enough to make it worth asking.
     keeps_state: bool | None = None
+    default_isolation: str | None = None
     uses: Counter[str] = field(default_factory=Counter)
     statements: dict[str, Any] = field(default_factory=dict)
     tuning: dict[str, str | int] = field(default_factory=dict)
 
 
 _sessions: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()
+_distrusted: set[str] = set()
 
 
 def of(db: Any) -> Session:
@@ -39,8 +41,9 @@ def of(db: Any) -> Session:
 
 
 def distrust(db: Any) -> None:
-    """Rely on nothing in this session again, as something clears it."""
-    _sessions[db.connection] = Session(keeps_state=False)
+    """Something clears this database's sessions, so this process leaves nothing in them again."""
+    _distrusted.add(db.alias)
+    _sessions[db.connection] = Session()
 
 
 def keeps_state(db: Any) -> bool:
@@ -51,20 +54,36 @@ def keeps_state(db: Any) -> bool:
         may_clear = db.connection.prepare_threshold is not None or (
             isinstance(pool, Mapping) and "reset" in pool
         )
-        session.keeps_state = not may_clear and not is_pooled(db)
+        session.keeps_state = not (may_clear or db.alias in _distrusted or is_pooled(db))
     return session.keeps_state
 
 
 def is_pooled(db: Any) -> bool:
     """A pooler makes up the process id that it tells its clients."""
+    return bool(_ask(db, "SELECT pg_backend_pid()") != db.connection.info.backend_pid)
+
+
+def reads_committed(db: Any) -> bool:
+    """Whether a transaction does by default. Django leaves that to the server and the role."""
+    session = of(db)
+    if session.default_isolation is None:
+        session.default_isolation = _ask(db, "SHOW default_transaction_isolation")
+    return session.default_isolation == "read committed"
+
+
+def _ask(db: Any, question: str) -> Any:
+    """Past Django's cursor, so that a test counts the same queries on every run."""
     with db.wrap_database_errors, db.connection.cursor() as cursor:
-        [pid] = cursor.execute("SELECT pg_backend_pid()").fetchone()
-    return bool(pid != db.connection.info.backend_pid)
+        return cursor.execute(question).fetchone()[0]
 
 
 def set_local(tuning: Tuning) -> str:
     """Return the SQL that applies `tuning` until the transaction ends."""
     return "".join(f"SET LOCAL {name} = '{value}';" for name, value in tuning.items())
+
+
+def has(db: Any, tuning: Tuning) -> bool:
+    return tuning.items() <= of(db).tuning.items()
 
 
 def still_needed(db: Any, tuning: Tuning) -> Tuning:
@@ -75,7 +94,7 @@ def still_needed(db: Any, tuning: Tuning) -> Tuning:
     session = of(db)
     if not session.keeps_state:
         return tuning
-    if not tuning.items() <= session.tuning.items():
+    if not has(db, tuning):
         lasting = (f"SET {_FOR_A_SESSION.get(name, name)} = '{tuning[name]}';" for name in tuning)
         with db.wrap_database_errors:
             db.connection.execute("".join(lasting))

@@ -43,17 +43,21 @@ def write_transaction() -> Iterator[None]:
 def transaction() -> Iterator[None]:
     """A write transaction in which each statement sees what others have committed."""
     db = tables.connection()
-    on_begin = ""
-    if db.vendor != "sqlite" and "isolation_level" in db.settings_dict["OPTIONS"]:
-        on_begin = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
-    is_outermost = db.get_autocommit()
-    if is_outermost and (tuning := db.settings_dict.get(sessions.OWN_TUNING)):
-        on_begin = sessions.set_local(sessions.still_needed(db, tuning))
+    on_begin = _on_begin(db) if db.get_autocommit() else ""
     with write_transaction():
-        if on_begin and is_outermost:
+        if on_begin:
             with db.cursor() as cursor:
                 cursor.execute(on_begin)
         yield
+
+
+def _on_begin(db: Any) -> str:
+    if tuning := db.settings_dict.get(sessions.OWN_TUNING):
+        return sessions.set_local(sessions.still_needed(db, tuning))
+    may_be_stricter = db.vendor != "sqlite" and "isolation_level" in db.settings_dict["OPTIONS"]
+    if may_be_stricter or (db.vendor == "postgresql" and not sessions.reads_committed(db)):
+        return "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+    return ""
 
 
 def transactional(function: Callable[P, R]) -> Callable[P, R]:

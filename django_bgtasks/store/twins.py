@@ -28,7 +28,7 @@ def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[s
     id_of_key = {}
     # Two callers that took the same keys in opposite orders would deadlock.
     in_order = (first[key] for key in sorted(first, key=str))
-    for chunk in chain.from_iterable(map(batches, bulk.chunks(in_order))):
+    for chunk in chain.from_iterable(map(batches, bulk.Chunks(in_order))):
         if new := _without_known_twins(chunk):
             bulk.insert(new, now, topics, keep_twins=True)
         sooner, longer = {}, {}

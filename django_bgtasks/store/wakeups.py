@@ -11,7 +11,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import prepared, tables
+from django_bgtasks.store import libpq, tables
 
 logger = logging.getLogger(__name__)
 
@@ -72,4 +72,4 @@ def _notify(db: Any, topic: str) -> None:
     channel = HOUSEKEEPING_CHANNEL if topic == HOUSEKEEPING else CHANNEL
     with db.wrap_database_errors:
         quoted = db.Database.pq.Escaping(link).escape_literal(topic.encode())
-    prepared.exchange(db, link.send_query, b"NOTIFY %b, %b" % (channel.encode(), quoted))
+    libpq.exchange(db, link.send_query, b"NOTIFY %b, %b" % (channel.encode(), quoted))

@@ -10,15 +10,10 @@ from typing import Any
 from django import db as django_db
 from django.db.utils import load_backend
 
-from django_bgtasks.conf import settings
 from django_bgtasks.store import tables
-from django_bgtasks.store.sessions import OWN_TUNING, Tuning
+from django_bgtasks.store.keepalives import usual_patience
+from django_bgtasks.store.sessions import OWN_TUNING
 from django_bgtasks.store.sql import USE_INDEXES
-
-
-def usual_patience() -> float:
-    """Seconds to wait for the server before a connection counts as dead."""
-    return max(settings.DEAD_AFTER, 5.0)
 
 
 def timeouts(db: Any, patience: float) -> dict[str, int]:
@@ -40,17 +35,6 @@ def limit_reads(db: Any, patience: float) -> None:
     """mysqlclient lends its socket to no other thread, so it gives up just after the watchdog."""
     if db.vendor == "mysql":
         db.settings_dict["OPTIONS"]["read_timeout"] = math.ceil(patience + usual_patience() / 8)
-
-
-def server_keepalives() -> Tuning:
-    """The same from the server's end, so that a vanished host's transaction frees its locks."""
-    third = math.ceil(usual_patience() / 3)
-    return {
-        "tcp_keepalives_idle": third,
-        "tcp_keepalives_interval": third,
-        "tcp_keepalives_count": 2,
-        "tcp_user_timeout": third * 3000,
-    }
 
 
 def open_private(alias: str, patience: float) -> Any:

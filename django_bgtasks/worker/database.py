@@ -10,6 +10,7 @@ from django import db as django_db
 
 from django_bgtasks.conf import settings
 from django_bgtasks.store import tables
+from django_bgtasks.store.keepalives import usual_patience
 from django_bgtasks.worker import connections
 from django_bgtasks.worker.connections import Query
 from django_bgtasks.worker.loop import Loop, news
@@ -31,7 +32,7 @@ class DatabaseLoop(Loop):
 
     def __init__(self) -> None:
         super().__init__()
-        self.patience = connections.usual_patience()
+        self.patience = usual_patience()
         # The latest query of the current step, which stands for the commit after it too.
         self.query: Query | None = None
         self.db: Any = None
@@ -108,7 +109,7 @@ class Watchdog(Loop):
     def __init__(self, *loops: DatabaseLoop) -> None:
         super().__init__()
         self.loops = loops
-        self.tick = connections.usual_patience() / 20
+        self.tick = usual_patience() / 20
         self._waited: dict[Query, float] = {}
 
     def step(self) -> float:

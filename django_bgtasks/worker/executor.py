@@ -85,13 +85,12 @@ class Executor:
         if coroutines:
             self._start_coroutines().submit(coroutines)
 
-    def hand_back(self, is_unwanted: Callable[[Job], bool]) -> int:
+    def hand_back(self, is_unwanted: Callable[[Job], bool]) -> None:
         """Give up the waiting tasks that are unwanted, keeping the order of the rest."""
-        count = self._filter(self._waiting, is_unwanted)
+        self._filter(self._waiting, is_unwanted)
         if self._coroutines is not None:
-            count += self._filter(self._coroutines.waiting, is_unwanted)
+            self._filter(self._coroutines.waiting, is_unwanted)
             self._coroutines.submit([])
-        return count
 
     def begin(self, job: Job, slot: Slot) -> bool:
         """Put the job in its slot, unless it may no longer start."""
@@ -167,18 +166,14 @@ class Executor:
         while not slate.reconnect() and not self.is_draining:
             sleep(pause.next())
 
-    def _filter(self, waiting: "SimpleQueue[Any]", is_unwanted: Callable[[Job], bool]) -> int:
-        taken = list(_drain(waiting))
-        count = 0
-        for job in taken:
+    def _filter(self, waiting: "SimpleQueue[Any]", is_unwanted: Callable[[Job], bool]) -> None:
+        for job in list(_drain(waiting)):
             if job is not None and is_unwanted(job):
-                count += 1
                 if self._coroutines is not None:
                     self._coroutines.unfinished.discard(job)
                 self.finish(job)
             else:
                 waiting.put(job)
-        return count
 
     def _pass_on(self, job: Job) -> None:
         if job.name not in self._unknown_names:

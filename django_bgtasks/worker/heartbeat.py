@@ -15,7 +15,7 @@ from django_bgtasks.worker.database import DatabaseLoop
 
 
 def new_worker_id() -> int:
-    # Small enough for JavaScript to read from the API unrounded.
+    # Exact as a JSON number too, as in a structured log.
     return secrets.randbelow(2**53 - 1) + 1
 
 

@@ -2,17 +2,14 @@
 
 import logging
 import multiprocessing
-import socket
 from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import wait
 from time import monotonic
-from typing import Any
 
 from django_bgtasks.conf import settings
 from django_bgtasks.store import sessions, tables, wakeups
 from django_bgtasks.store.sql import fetch
 from django_bgtasks.worker.database import DatabaseLoop
+from django_bgtasks.worker.loop import Alarm
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +29,7 @@ class Listener(DatabaseLoop):
         self.is_listening = False
         self._echoes: dict[str, float] = {}
         self._ping_at = 0.0
-        self._alarm, self._alarm_button = socket.socketpair()
+        self._alarm = Alarm()
 
     def run(self) -> None:
         wakeups.local_listeners.append(self.on_hint)
@@ -40,15 +37,14 @@ class Listener(DatabaseLoop):
             if wakeups.can_notify(tables.connection()):
                 super().run()
             while not self.is_stopped:
-                wait([self._alarm])
+                self._alarm.wait(None)
         finally:
             wakeups.local_listeners.remove(self.on_hint)
             self._alarm.close()
-            self._alarm_button.close()
 
     def work(self) -> float:
         if self.db.connection is None and not self._listen():
-            wait([self._alarm])
+            self._alarm.wait(None)
             return 0
         with self.db.wrap_database_errors:
             link = self.db.connection.pgconn
@@ -66,12 +62,10 @@ class Listener(DatabaseLoop):
         return min([self._ping_at, *self._echoes.values()]) - monotonic()
 
     def sleep(self, seconds: float) -> None:
-        links: list[Any] = [self.db.connection] if self.db.connection is not None else []
-        wait([self._alarm, *links], seconds)
+        self._alarm.wait(seconds, *filter(None, [self.db.connection]))
 
     def wake(self) -> None:
-        with suppress(OSError):
-            self._alarm_button.send(b"!")
+        self._alarm.ring()
 
     def disconnect(self) -> None:
         self.is_listening = False

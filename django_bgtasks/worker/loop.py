@@ -1,9 +1,12 @@
 """The one loop that every role runs in: step, sleep, and survive errors."""
 
 import logging
+import socket
 import threading
 from contextlib import suppress
+from multiprocessing.connection import wait
 from time import monotonic
+from typing import Any
 
 from django_bgtasks.backoff import IdleSleep
 
@@ -24,6 +27,27 @@ class Bell:
 
     def wait(self, seconds: float) -> bool:
         return self._silence.acquire(timeout=min(max(seconds, 0), 3600))
+
+
+class Alarm:
+    """A bell for a thread that also waits on sockets or pipes."""
+
+    def __init__(self) -> None:
+        self._ear, self._button = socket.socketpair()
+        self._button.setblocking(False)
+
+    def ring(self) -> None:
+        with suppress(OSError):
+            self._button.send(b"!")
+
+    def wait(self, seconds: float | None, *links: Any) -> None:
+        """Sleep until it rings, or one of `links` has something to read."""
+        if self._ear in wait([self._ear, *links], seconds):
+            self._ear.recv(4096)
+
+    def close(self) -> None:
+        self._ear.close()
+        self._button.close()
 
 
 class News:

@@ -9,7 +9,7 @@ import msgspec
 
 from django_bgtasks.exceptions import ClaimLost, TaskCancelled
 from django_bgtasks.job import HANDED_BACK, Job, Problem
-from django_bgtasks.store import claims, flow, outcomes, progress
+from django_bgtasks.store import claims, outcomes, progress
 from django_bgtasks.store.tallies import Tallies
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.database import OUTAGES, DatabaseLoop
@@ -103,7 +103,7 @@ class Recorder(DatabaseLoop):
                 except Exception as error:
                     self.disconnect()
                     # This raises if the fault is the database's, not the rows'.
-                    flow.update([0], claim=None)
+                    outcomes.check_writable()
                     parts[-1:] = self._split(part, error)
                 else:
                     self._accept(parts.pop(), report)

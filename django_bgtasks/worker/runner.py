@@ -14,11 +14,9 @@ from django_bgtasks.codec import decode_call, needs_database
 from django_bgtasks.context import context_of
 from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.job import HANDED_BACK, SUCCEEDED, Job, current_job
-from django_bgtasks.store import outcomes, progress, sessions, tables
-from django_bgtasks.store.sql import execute
+from django_bgtasks.store import keepalives, outcomes, progress, tables
 from django_bgtasks.store.transactions import write_transaction
 from django_bgtasks.worker import force, logs, verdicts
-from django_bgtasks.worker.connections import server_keepalives
 from django_bgtasks.worker.database import OUTAGES
 from django_bgtasks.worker.logs import logger
 from django_bgtasks.worker.loop import news
@@ -137,12 +135,9 @@ class Runner:
         db = tables.connection()
         with ExitStack() as stack:
             try:
-                keepalives = ""
-                if db.get_autocommit() and db.vendor == "postgresql":
-                    keepalives = sessions.set_local(sessions.still_needed(db, server_keepalives()))
+                keepalives.keep(db)
                 stack.enter_context(write_transaction())
-                if keepalives:
-                    execute(keepalives)
+                keepalives.demand(db)
             except OUTAGES as error:
                 raise _NeverBegan from error
             # First in line, so that an error in one of the body's own callbacks cannot hide it.

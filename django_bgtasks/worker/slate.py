@@ -10,7 +10,8 @@ from django.core.cache import caches
 from django.db.transaction import TransactionManagementError
 
 from django_bgtasks.store import tables
-from django_bgtasks.worker.connections import answers, timeouts, usual_patience
+from django_bgtasks.store.keepalives import usual_patience
+from django_bgtasks.worker.connections import answers, timeouts
 
 # Open connections are tested this often, before a task gets them: the last may not have used them.
 _TRUSTED_FOR = 0.25

@@ -2,9 +2,8 @@
 
 import logging
 import signal
-import socket
 from collections import deque
-from contextlib import suppress
+from contextlib import closing
 from multiprocessing.connection import wait
 from time import monotonic
 from typing import Any
@@ -16,6 +15,7 @@ from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.heartbeat import new_worker_id
 from django_bgtasks.worker.keeper import Keeper
 from django_bgtasks.worker.listener import Listener
+from django_bgtasks.worker.loop import Alarm
 from django_bgtasks.worker.process import ChildProcess
 from django_bgtasks.worker.slots import Deadlines
 
@@ -51,14 +51,13 @@ class Supervisor:
         self._signals = 0
         self._signalled_at = float("-inf")
         self._stop_by: float | None = None
-        self._alarm, self._alarm_button = socket.socketpair()
-        self._alarm_button.setblocking(False)
+        self._alarm = Alarm()
 
     def run(self) -> None:
         numbers = (signal.SIGTERM, signal.SIGINT)
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
-            with self._alarm, self._alarm_button, self._keeper:
+            with closing(self._alarm), self._keeper:
                 try:
                     while self.children or self._vacancies:
                         self._wait(self.step())
@@ -195,21 +194,16 @@ class Supervisor:
 
     def _wait(self, seconds: float) -> None:
         links = [link for child in self.children for link in (child.pipe, child.sentinel)]
-        if self._alarm in wait([self._alarm, *links], seconds):
-            self._alarm.recv(4096)
-
-    def _wake(self) -> None:
-        with suppress(OSError):
-            self._alarm_button.send(b"!")
+        self._alarm.wait(seconds, *links)
 
     def _on_signal(self, *args: object) -> None:
         if monotonic() - self._signalled_at > _SAME_SIGNAL_WITHIN:
             self._signals, self._signalled_at = self._signals + 1, monotonic()
-        self._wake()
+        self._alarm.ring()
 
     def _on_lost(self, worker_id: int) -> None:
         self._lost.append(worker_id)
-        self._wake()
+        self._alarm.ring()
 
     def _on_hint(self, topic: str) -> None:
         if topic == wakeups.HOUSEKEEPING:
@@ -219,4 +213,4 @@ class Supervisor:
 
     def _tell_children(self, topic: str) -> None:
         self._topics.append(topic)
-        self._wake()
+        self._alarm.ring()

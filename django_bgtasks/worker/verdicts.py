@@ -6,7 +6,7 @@ from typing import Any
 
 from django.conf import settings as django_settings
 
-from django_bgtasks import backoff, codec, signals
+from django_bgtasks import backoff, codec, registry, signals
 from django_bgtasks.calls import Terms
 from django_bgtasks.conf import settings
 from django_bgtasks.context import context_of
@@ -83,11 +83,7 @@ def of_error(job: Job, error: BaseException) -> Outcome:
 
 def of_unknown(job: Job) -> Outcome:
     """The task waits for a worker with newer code. The store decides when to give up."""
-    problem = Problem(
-        "UnknownTask",
-        f"No worker knows a task called {job.name!r}. If it was renamed, add this name to its "
-        "`aliases`. If its module is never imported, list that in BGTASKS['IMPORTS'].",
-    )
+    problem = Problem("UnknownTask", registry.unknown_advice(job.name))
     delay = backoff.retry_delay(min(_UNKNOWN_DELAY, settings.UNKNOWN_AFTER / 4), 1)
     return Outcome(Verdict.UNKNOWN, problem=problem, delay=delay)
 

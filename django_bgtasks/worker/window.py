@@ -12,7 +12,7 @@ STALE_AFTER = 0.4
 # Under `auto`: seconds of work to hold, the most tasks to hold, and what counts as a slow task.
 _HORIZON = 0.1
 _MOST_PREFETCHED = 4000
-_SLOW = 0.05
+_SLOW = 0.15
 
 
 class Window:

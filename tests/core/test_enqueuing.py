@@ -147,6 +147,7 @@ def test_tasks_are_found_again_by_their_ref():
     assert list(Task.objects.for_ref("Order")) == [named]
     assert not Task.objects.for_ref(other)
     assert not Task.objects.for_ref("order")
+    assert not Task.objects.for_ref("Order ")
 
 
 def test_a_moment_in_the_past_means_now():
