@@ -36,13 +36,21 @@ class Dependency(Row):
         return f"#{self.task_id} depends on #{self.parent_id}"
 
 
-class Limit(Row):
-    """A task's limits, as its newest enqueue stated them. Admission happens under this lock."""
+class Allowance(Row):
+    """A task's `concurrency` and `rate`. Only an enqueue knows them, from the task's code."""
 
-    name = models.CharField(primary_key=True, max_length=NAME_LENGTH)
     concurrency = models.IntegerField(null=True)
     rate_starts = models.IntegerField(null=True)
     rate_seconds = models.FloatField(null=True)
+
+    class Meta(Row.Meta):
+        abstract = True
+
+
+class Limit(Allowance):
+    """A task's limits, as its newest enqueue stated them. Admission happens under this lock."""
+
+    name = models.CharField(primary_key=True, max_length=NAME_LENGTH)
 
     class Meta(Row.Meta):
         db_table = "bgtasks_limit"
@@ -52,16 +60,12 @@ class Limit(Row):
         return self.name
 
 
-class LimitNudge(Row):
+class LimitNudge(Allowance):
     """Asks a worker to look at a key. Callers only insert these, so they never contend."""
 
     name = models.CharField(max_length=NAME_LENGTH)
     key = models.CharField(max_length=255)
     due_at = InstantField()
-    # Set by an enqueue, which knows the task's code.
-    concurrency = models.IntegerField(null=True)
-    rate_starts = models.IntegerField(null=True)
-    rate_seconds = models.FloatField(null=True)
     # Set by an admission that must look again later.
     is_reminder = models.BooleanField(default=False)
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from asgiref.sync import sync_to_async
 from django.db import models
-from django.db.models import Q
 from django.db.transaction import TransactionManagementError
 from django.utils.translation import gettext_lazy as _
 
@@ -16,9 +15,9 @@ from django_bgtasks import codec, options
 from django_bgtasks.backoff import IdleSleep
 from django_bgtasks.durations import to_seconds
 from django_bgtasks.models.base import SharedRow, action
-from django_bgtasks.models.indexes import PartialIndex
+from django_bgtasks.models.task_indexes import TASK_INDEXES
 from django_bgtasks.models.task_set import TaskQuerySet
-from django_bgtasks.status import ENDED, Status, WaitingFor, status_in
+from django_bgtasks.status import ENDED, Status, WaitingFor
 from django_bgtasks.store import control, tables
 from django_bgtasks.store.clock import InstantField
 
@@ -81,58 +80,7 @@ class Task(SharedRow):
         verbose_name = _("task")
         verbose_name_plural = _("tasks")
         permissions = [("retry_task", "Can retry task"), ("cancel_task", "Can cancel task")]
-        # A plain task is in the primary key and in one other index at a time.
-        indexes = [
-            PartialIndex(
-                name="bgtasks_ready",
-                fields=["queue_name", "claim_order", "id"],
-                where=status_in(Status.READY),
-                prefix=("status",),
-            ),
-            PartialIndex(
-                name="bgtasks_running",
-                fields=["worker_id"],
-                where=status_in(Status.RUNNING),
-                prefix=("status",),
-            ),
-            PartialIndex(
-                name="bgtasks_ended", fields=["name", "prune_at"], where=Q(prune_at__isnull=False)
-            ),
-            PartialIndex(
-                name="bgtasks_scheduled",
-                fields=["run_after"],
-                where=status_in(Status.SCHEDULED),
-                prefix=("status",),
-            ),
-            PartialIndex(
-                name="bgtasks_aside",
-                fields=["status", "id"],
-                where=status_in(Status.WAITING, Status.SCHEDULED, Status.FAILED, Status.CANCELLED),
-            ),
-            PartialIndex(
-                name="bgtasks_expiring",
-                fields=["expires_at"],
-                where=Q(expires_at__isnull=False, finished_at=None, claim=None),
-                prefix=("finished_at", "claim"),
-            ),
-            PartialIndex(
-                name="bgtasks_limited",
-                fields=["limit_key", "status", "waiting_for", "claim_order", "id"],
-                where=Q(limit_key__isnull=False, finished_at=None),
-            ),
-            PartialIndex(
-                name="bgtasks_unique",
-                fields=["unique_key"],
-                where=Q(unique_key__isnull=False),
-                unique=True,
-            ),
-            PartialIndex(name="bgtasks_ref", fields=["ref", "id"], where=Q(ref__isnull=False)),
-            PartialIndex(
-                name="bgtasks_of_schedule",
-                fields=["schedule", "id"],
-                where=Q(schedule__isnull=False),
-            ),
-        ]
+        indexes = TASK_INDEXES
 
     def __str__(self) -> str:
         return f"{self.title or self.name} #{self.pk}"
