@@ -74,13 +74,12 @@ class Journal:
     def write_main(self, text: str) -> None:
         if self._began_with is None:
             self._began_with = self.read(checkpoints.MAIN), self._setbacks()
-        first_text, counts = self._began_with
+        first_text, first_counts = self._began_with
         # A task that goes through the same checkpoints on every attempt must run out of retries.
-        if text != first_text:
-            counts = Setbacks()
-        elif self._has_advanced:
-            return self._write([Entry(checkpoints.MAIN, text)], (), None)
-        return self._write([Entry(checkpoints.MAIN, text)], (), counts)
+        counts: Setbacks | None = Setbacks()
+        if text == first_text:
+            counts = None if self._has_advanced else first_counts
+        self._write([Entry(checkpoints.MAIN, text)], (), counts)
 
     def _write(
         self, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
@@ -89,9 +88,10 @@ class Journal:
         # It cannot be part of one on another database, so it follows that one's commit.
         for db in _open_transactions():
             if db.alias != tables.alias():
-                return db.on_commit(partial(self._write, entries, obsolete, counts))  # type: ignore[no-any-return]
+                db.on_commit(partial(self._write, entries, obsolete, counts))
+                return
         self._has_written = True
-        return self._patiently(partial(checkpoints.write, self.job, entries, obsolete, counts))
+        self._patiently(partial(checkpoints.write, self.job, entries, obsolete, counts))
 
     def _setbacks(self) -> Setbacks:
         return self._patiently(partial(checkpoints.setbacks, self.job.id))

@@ -57,16 +57,13 @@ class Rows:
 
     def resume(self, position: Position) -> tuple[Position, Iterator[Chunk]]:
         rows = self._queryset.order_by(self.order)
-        if isinstance(rows.model._meta.pk, IntegerField):
-            left, highest = (
-                self._after(rows, position.mark)
-                .aggregate(left=Count("pk"), highest=Max("pk"))
-                .values()
-            )
+        remaining = self._after(rows, position.mark)
+        if _is_integer(rows.model._meta.pk):
+            left, highest = remaining.aggregate(left=Count("pk"), highest=Max("pk")).values()
             # A loop that adds rows to its own table must still come to an end.
             rows = rows.filter(pk__lte=highest) if left else rows.none()
         else:
-            left = self._after(rows, position.mark).count()
+            left = remaining.count()
         return position._replace(total=position.done + left), self._chunks(rows, position.mark)
 
     def _after(self, rows: Any, key: Any) -> Any:
@@ -114,6 +111,11 @@ class PinnedRows(Rows):
         for batch in batches(enumerate(self.keys[start:], start + 1), self._chunk_size):
             found = _by_key(rows.order_by().filter(pk__in=[key for _, key in batch]))
             yield [(mark, found[key]) for mark, key in batch if key in found]
+
+
+def _is_integer(key: Any) -> bool:
+    """The key of a model that inherits from another is a relation to that one's key."""
+    return _is_integer(key.target_field) if key.is_relation else isinstance(key, IntegerField)
 
 
 def _by_key(rows: Any) -> dict[Any, Any]:

@@ -5,18 +5,25 @@ A stored name includes its scope, so no item or step ever sees the results of an
 
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from django_bgtasks import codec
 from django_bgtasks.context.journal import Journal
 from django_bgtasks.job import storable
 from django_bgtasks.store.checkpoints import Entry
 
-if TYPE_CHECKING:
-    from django_bgtasks.context.loops import Loop
-
 # Each coroutine of a `gather` has its own copy, so their scopes do not mix.
 innermost: "ContextVar[Scope | None]" = ContextVar("bgtasks_scope", default=None)
+
+
+class EnclosingLoop(Protocol):
+    """What the scope of an item needs from its loop."""
+
+    is_open: bool
+
+    def entry(self) -> Entry: ...
+
+    def take_obsolete(self) -> set[str]: ...
 
 
 class Scope:
@@ -25,7 +32,7 @@ class Scope:
         journal: Journal,
         parent: "Scope | None" = None,
         path: Any = None,
-        loop: "Loop | None" = None,
+        loop: EnclosingLoop | None = None,
         is_new_ground: bool = True,
     ) -> None:
         self.journal, self.parent, self.path, self.loop = journal, parent, path, loop
@@ -54,7 +61,7 @@ class Scope:
             scope = scope.parent
 
     @property
-    def loops(self) -> list["Loop"]:
+    def loops(self) -> list[EnclosingLoop]:
         return [scope.loop for scope in self.outwards() if scope.loop is not None]
 
     def name(self, label: str, *identity: Any) -> str:
