@@ -1,50 +1,30 @@
 """Django's signals for one attempt in a worker."""
 
 import logging
-import threading
-from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
-from django.db import Error
 from django.dispatch import Signal
 from django.tasks import TaskResultStatus, signals
 from django.utils import timezone
 from django.utils.json import normalize_json
 
 from django_bgtasks.backend import results
-from django_bgtasks.backend.results import DjangoTask
+from django_bgtasks.backend.results import Result
 from django_bgtasks.exceptions import Fail
 from django_bgtasks.job import Job, Problem
-from django_bgtasks.store import tables
 from django_bgtasks.worker import verdicts
 
 _LOGGING_RECEIVERS = (id(signals.log_task_started), id(signals.log_task_finished))
-_IDS_A_QUERY = 256
-_COLUMNS = (
-    *("id", "status", "queue_name", "priority", "attempts", "worker_id", "error_type"),
-    *("created_at", "run_after", "started_at"),
-)
-_reading = threading.Lock()
 _django_logger = logging.getLogger("django.tasks")
 
 
-def is_watched() -> bool:
+def _is_watched() -> bool:
     """Whether anything listens besides Django's own receivers, which log an id and a status."""
     for signal in (signals.task_started, signals.task_finished):
         for receiver in signal.receivers:
             if receiver[0][0] not in _LOGGING_RECEIVERS:
                 return True
     return False
-
-
-@lru_cache(maxsize=32)
-def _claimed_rows(token: int, block: int) -> dict[int, Any]:
-    """Tasks that are claimed together mostly have ids close together, and so share one query."""
-    first = block * _IDS_A_QUERY
-    rows = tables.tasks().filter(claim=token, id__gte=first, id__lt=first + _IDS_A_QUERY)
-    return {row.id: row for row in rows.values_list(*_COLUMNS, named=True)}
 
 
 def _is_connected(signal: Signal, function: object) -> bool:
@@ -54,24 +34,9 @@ def _is_connected(signal: Signal, function: object) -> bool:
 class Attempt:
     """The job's `Announcer`."""
 
-    def __init__(
-        self, job: Job, sender: type, task: DjangoTask, args: Any, kwargs: dict[str, Any]
-    ) -> None:
-        self.job, self.sender = job, sender
-        self.result = results.of_job(job, task, args, kwargs)
-        self.may_query = False
-
-    def read_row(self, task_of: Callable[[Any, str], DjangoTask]) -> None:
-        """Fill in the times and the earlier errors. An outage is no reason to fail the task."""
-        self.may_query = True
-        job, alias = self.job, self.result.backend
-        with suppress(Error):
-            # Or every thread would send the same query at once.
-            with _reading:
-                rows = _claimed_rows(job.claim.token, job.id // _IDS_A_QUERY)
-            if row := rows.get(job.id):
-                task = task_of(row, alias)
-                results.change(self.result, task=task, **results.history_of(row))
+    def __init__(self, job: Job, sender: type, result: Result) -> None:
+        self.job, self.sender, self.result = job, sender, result
+        self.may_query = _is_watched()
 
     def announce_start(self) -> None:
         self.job.announcer = self

@@ -59,7 +59,8 @@ class Backend(BaseTaskBackend):
             raise InvalidTask(str(error)) from None
 
     def enqueue(self, task: DjangoTask, args: Any, kwargs: Any) -> Any:
-        self.validate_task(task)
+        # Only Django's part, as the queue's name is checked once where it is first used.
+        super().validate_task(task)
         # What Django's own backends accept, and no more, so that the code runs on those too.
         args, kwargs = normalize_json(args), normalize_json(kwargs)
         row = self.declare(task, {}).configured_as(task).enqueue(*args, **kwargs)

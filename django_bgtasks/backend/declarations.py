@@ -1,16 +1,21 @@
 """A function made with Django's `@task`, as the worker knows it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields
-from functools import wraps
+from functools import lru_cache, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import django.tasks
 from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.db import Error
 from django.tasks import TaskContext
 from django.tasks.backends.base import BaseTaskBackend
 
-from django_bgtasks.backend.attempts import Attempt, is_watched
+from django_bgtasks.backend import claimed, results
+from django_bgtasks.backend.attempts import Attempt
+from django_bgtasks.backend.claimed import ClaimedRow
 from django_bgtasks.backend.results import DjangoTask
 from django_bgtasks.decorator import BackgroundTask, background_task
 from django_bgtasks.definition import Definition
@@ -39,6 +44,10 @@ class Declaration:
         body = self._async_body() if iscoroutinefunction(task.func) else self._body()
         given = {"retries": 0, **defaults, **extras}
         given |= {"queue_name": task.queue_name, "priority": int(task.priority)}
+        if isinstance(hook := given.get("on_failure"), django.tasks.Task):
+            # Its own `name` lacks the module.
+            known = self.by_function.get(hook.func)
+            given["on_failure"] = known.background.name if known else hook.module_path
         self.background: BackgroundTask[..., Any] = background_task(**given)(
             wraps(as_enqueued)(body)
         )
@@ -46,23 +55,23 @@ class Declaration:
         # Django checks no call, so its tasks may have a decorator that supplies arguments.
         definition.checks_calls = not hasattr(task.func, "__wrapped__")
         self._queue_name = definition.declared["queue_name"]
+        self._placed = lru_cache(maxsize=64)(self._place)
         self.by_function[task.func] = self.by_definition[definition] = self
 
     def configured_as(self, task: DjangoTask) -> "BackgroundTask[..., Any]":
         """Return the registered task with what Django's `using()` changed."""
-        chosen = task.queue_name, task.priority, task.run_after
-        if chosen == (self.task.queue_name, self.task.priority, None):
-            return self.background
-        return self.background.using(
-            queue_name=task.queue_name, priority=int(task.priority), run_after=task.run_after
-        )
+        placed = self._placed(task.queue_name, int(task.priority))
+        return placed if task.run_after is None else placed.using(run_after=task.run_after)
 
-    def as_stored(self, row: "Task", alias: str) -> DjangoTask:
+    def as_stored(self, row: "Task | ClaimedRow", alias: str) -> DjangoTask:
         run_after = None if row.run_after == row.created_at else row.run_after
         task = self._in(row.queue_name, row.priority)
         if run_after is None and alias == task.backend:
             return task
         return _with(task, run_after=run_after, backend=alias)
+
+    def _place(self, queue_name: str, priority: int) -> "BackgroundTask[..., Any]":
+        return self.background.using(queue_name=queue_name, priority=priority)
 
     def _in(self, queue_name: str, priority: int) -> DjangoTask:
         task = self._as_declared
@@ -70,20 +79,15 @@ class Declaration:
             return _with(task, queue_name=queue_name, priority=priority)
         return task if priority == task.priority else _with(task, priority=priority)
 
-    def _start(self, args: Any, kwargs: dict[str, Any], in_full: bool) -> Attempt:
-        job: Job = current_job.get()  # type: ignore[assignment]
-        task = self._in(job.claim.queue_name, -job.claim_order)
-        attempt = Attempt(job, self.sender, task, args, kwargs)
-        if in_full:
-            attempt.read_row(self.as_stored)
-        attempt.announce_start()
-        return attempt
-
     def _body(self) -> Callable[..., Any]:
         function, takes_context = self.task.func, self.task.takes_context
 
         def body(*args: Any, **kwargs: Any) -> Any:
-            attempt = self._start(args, kwargs, takes_context or is_watched())
+            attempt = self._attempt(args, kwargs)
+            if takes_context or attempt.may_query:
+                self._start_in_full(attempt)
+            else:
+                attempt.announce_start()
             if takes_context:
                 args = (TaskContext(task_result=attempt.result), *args)
             return attempt.normalised(function(*args, **kwargs))
@@ -94,15 +98,39 @@ class Declaration:
         function, takes_context = self.task.func, self.task.takes_context
 
         async def body(*args: Any, **kwargs: Any) -> Any:
-            if takes_context or is_watched():
-                attempt = await sync_to_async(self._start)(args, kwargs, True)
+            attempt = self._attempt(args, kwargs)
+            if attempt.may_query or (takes_context and not self._fill_in_at_once(attempt)):
+                await sync_to_async(self._start_in_full)(attempt)
             else:
-                attempt = self._start(args, kwargs, False)
+                attempt.announce_start()
             if takes_context:
                 args = (TaskContext(task_result=attempt.result), *args)
             return attempt.normalised(await function(*args, **kwargs))
 
         return body
+
+    def _attempt(self, args: Any, kwargs: dict[str, Any]) -> Attempt:
+        job: Job = current_job.get()  # type: ignore[assignment]
+        task = self._in(job.claim.queue_name, -job.claim_order)
+        return Attempt(job, self.sender, results.of_job(job, task, args, kwargs))
+
+    def _start_in_full(self, attempt: Attempt) -> None:
+        """First fill in the times and the earlier errors. An outage does not fail the task."""
+        with suppress(Error):
+            if row := claimed.read(attempt.job):
+                self._fill_in(attempt, row)
+        attempt.announce_start()
+
+    def _fill_in_at_once(self, attempt: Attempt) -> bool:
+        """Return False if that needs a query, for which a coroutine must go to a thread."""
+        if (row := claimed.at_hand(attempt.job)) is None or row.error_type:
+            return False
+        self._fill_in(attempt, row)
+        return True
+
+    def _fill_in(self, attempt: Attempt, row: ClaimedRow) -> None:
+        task = self.as_stored(row, self.alias)
+        results.change(attempt.result, task=task, **results.history_of(row))
 
 
 def _with(task: DjangoTask, **changes: Any) -> DjangoTask:

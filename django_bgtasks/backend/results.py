@@ -14,6 +14,7 @@ from django_bgtasks.status import Status
 from django_bgtasks.store import tables
 
 if TYPE_CHECKING:
+    from django_bgtasks.backend.claimed import ClaimedRow
     from django_bgtasks.models import Task
 
     DjangoTask: TypeAlias = django.tasks.Task[..., Any]
@@ -46,20 +47,22 @@ def of_row(row: "Task", task: DjangoTask, alias: str) -> Result:
     )
 
 
-def history_of(row: "Task") -> dict[str, Any]:
+def history_of(row: "Task | ClaimedRow") -> dict[str, Any]:
     """Return the fields of a result that only the database knows."""
-    history = list(tables.errors().filter(task_id=row.id)) if row.error_type else []
-    errors = [as_error(each.type, each.traceback or str(each)) for each in history]
+    errors, starts = [], [row.started_at] if row.started_at else []
+    if row.error_type:
+        history = list(tables.errors().filter(task_id=row.id))
+        errors = [as_error(each.type, each.traceback or str(each)) for each in history]
+        starts += [each.started_at for each in history if each.started_at]
     if row.status == Status.CANCELLED and row.error_type != "TaskCancelled":
         errors.append(as_error("TaskCancelled", "TaskCancelled: The task was cancelled."))
-    starts = [at for at in (*(each.started_at for each in history), row.started_at) if at]
     worker_ids = [UNKNOWN_WORKER] * row.attempts
     if worker_ids and row.worker_id is not None:
         worker_ids[-1] = str(row.worker_id)
     return {
         "enqueued_at": row.created_at,
-        "started_at": min(starts, default=None),
-        "last_attempted_at": max(starts, default=None),
+        "started_at": min(starts) if starts else None,
+        "last_attempted_at": max(starts) if starts else None,
         "errors": errors,
         "worker_ids": worker_ids,
     }
