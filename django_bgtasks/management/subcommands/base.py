@@ -68,7 +68,7 @@ class Subcommand(ABC):
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
-        return
+        return  # Not abstract, as some have no arguments.
 
     @abstractmethod
     def run(self) -> None: ...

@@ -60,7 +60,7 @@ class Change(Subcommand):
             raise failure(f"{counted(len(skipped))} could not be {self.past.lower()}.")
 
     def remark(self, tasks: QuerySet[Task]) -> None:
-        pass
+        """Say what else there is to know of the changed `tasks`."""
 
     def _matching(self, named: dict[str, str]) -> QuerySet[Task]:
         filters = selection.filters(named, self.given.subcommand)

@@ -86,9 +86,12 @@ class Enqueue(Subcommand):
 
     def _wait(self, task: Task, deadline: float) -> None:
         while not task.has_ended and (left := deadline - time.monotonic()) > 0:
-            with suppress(TimeoutError):
-                task.join(min(left, 0.5))
-            task.refresh_from_db()
+            try:
+                with suppress(TimeoutError):
+                    task.join(min(left, 0.5))
+                task.refresh_from_db()
+            except Task.DoesNotExist:
+                raise failure(f"Task {task.pk} has been deleted.") from None
             self.terminal.progress(f"It is {task.status}... {task.progress or ''}")
         show(records.detail(task), self.terminal)
         if task.status != Status.SUCCEEDED:

@@ -41,8 +41,10 @@ class Status(Subcommand):
             for state in states
             if state.is_unserved
         ] + [describe_stuck(task) for task in stuck]
-        for line in ["", *warnings] if warnings else []:
-            self.terminal.line(line)
+        if warnings:
+            self.terminal.line()
+        for warning in warnings:
+            self.terminal.line(warning)
 
     def _queues(self, states: list[QueueState]) -> None:
         if not states:
@@ -75,7 +77,7 @@ class Status(Subcommand):
                     state.process.threads,
                     state.held,
                     f"{span(state.silent_for)} ago",
-                    "stopping" * state.process.is_stopping if state.is_alive else "silent",
+                    _condition(state),
                 )
                 for state in workers
             ],
@@ -97,6 +99,12 @@ class Status(Subcommand):
         )
         if len(groups) > _MOST_GROUPS:
             self.terminal.line(f"And {len(groups) - _MOST_GROUPS:,} more kinds, listed by --json.")
+
+
+def _condition(worker: WorkerState) -> str:
+    if not worker.is_alive:
+        return "silent"
+    return "stopping" if worker.process.is_stopping else ""
 
 
 class Switch(Subcommand):
