@@ -12,7 +12,6 @@ from django.views.debug import get_default_exception_reporter_filter
 from django_bgtasks import codec, registry
 from django_bgtasks.codec import Placeholder
 from django_bgtasks.codec.tags import PAYLOAD, TAG
-from django_bgtasks.definition import Definition
 
 MASK = "*" * 20
 _MISSING = object()
@@ -93,15 +92,9 @@ def unmask(edited: Any, original: Any = _MISSING) -> Any:
     return edited
 
 
-def definition_of(task_name: str) -> Definition | None:
-    if task_name not in registry.by_name:
-        registry.discover()
-    return registry.by_name.get(task_name)
-
-
 def parameter_names(task_name: str, count: int) -> list[str | None]:
     """Name the first `count` positional arguments, with None where the code has no name."""
-    if not count or (definition := definition_of(task_name)) is None:
+    if not count or (definition := registry.lookup(task_name)) is None:
         return [None] * count
     try:
         definition.signature.bind_partial(*range(count))

@@ -57,8 +57,9 @@ def reading(task: Task) -> dict[str, Any]:
 @never_cache
 def progress_view(request: HttpRequest, token: str) -> JsonResponse:
     try:
-        _, max_age = signing.loads(token, salt=_SALT)
-        task_id, _ = signing.loads(token, salt=_SALT, max_age=max_age)
+        # The token holds its own lifetime, so that can only be checked on a second reading.
+        task_id, max_age = signing.loads(token, salt=_SALT)
+        signing.loads(token, salt=_SALT, max_age=max_age)
     except signing.SignatureExpired:
         return JsonResponse({"error": "expired"}, status=410)
     except signing.BadSignature:

@@ -45,13 +45,25 @@ def discover() -> None:
                 backend.adopt_tasks()
 
 
-def find(name: str) -> "Definition":
+def lookup(name: str) -> "Definition | None":
     """Return the task called `name`, importing the project's tasks if need be."""
     if name not in by_name:
         discover()
-    if name not in by_name:
+    return by_name.get(name)
+
+
+def find(name: str) -> "Definition":
+    """As `lookup`, but raise `UnknownTask` if there is none."""
+    if (definition := lookup(name)) is None:
         raise UnknownTask(f"No task is called {name!r:.200}. {options.suggest(name, by_name)}")
-    return by_name[name]
+    return definition
+
+
+def unknown_advice(name: str) -> str:
+    return (
+        f"No running worker knows a task called {name!r}. If it was renamed, add this name to "
+        "its `aliases`. If its module is never imported, list that in BGTASKS['IMPORTS']."
+    )
 
 
 def definitions() -> list["Definition"]:

@@ -15,6 +15,10 @@ from django_bgtasks.models import Queue, Schedule, Task, WorkerProcess
 APP_LABEL = "django_bgtasks"
 
 
+def page_url(site: AdminSite, name: str, *args: object) -> str:
+    return reverse(f"admin:{APP_LABEL}_{name}", args=args, current_app=site.name)
+
+
 class Tab(NamedTuple):
     name: str
     label: str
@@ -42,7 +46,7 @@ class Access:
             raise PermissionDenied
 
     def url(self, name: str, *args: object) -> str:
-        return reverse(f"admin:{APP_LABEL}_{name}", args=args, current_app=self.site.name)
+        return page_url(self.site, name, *args)
 
     @cached_property
     def overview_url(self) -> str:

@@ -71,7 +71,7 @@ ACTIONS = {
             "delete",
             _("Delete"),
             "delete_task",
-            tuple(status for status in Status if status != Status.RUNNING),
+            control.DELETABLE,
             control.delete,
             "Deleted",
             ngettext_lazy("Deleted %(count)s task.", "Deleted %(count)s tasks.", "n"),

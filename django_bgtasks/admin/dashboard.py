@@ -7,7 +7,7 @@ from django.utils.translation import gettext as _
 
 from django_bgtasks.admin import charts
 from django_bgtasks.admin.access import Access
-from django_bgtasks.status import Status
+from django_bgtasks.status import ScheduleStatus, Status
 from django_bgtasks.store import clock, overview, tables, trends
 from django_bgtasks.store.overview import Count, QueueState
 
@@ -23,7 +23,7 @@ def by_urgency(queues: list[QueueState]) -> list[QueueState]:
 
 
 def context(access: Access, span_name: str) -> dict[str, Any]:
-    sees = access.sees
+    sees, now = access.sees, clock.now()
     span_name = span_name if span_name in trends.SPANS else "hour"
     spans = {"hour": _("Hour"), "day": _("Day"), "week": _("Week")}
     page: dict[str, Any] = {"access": access, "span": span_name, "spans": spans}
@@ -32,9 +32,9 @@ def context(access: Access, span_name: str) -> dict[str, Any]:
     if sees["schedule"]:
         page |= _schedules()
     if sees["task"]:
-        page |= _troubles() | _trends(trends.SPANS[span_name], clock.now())
+        page |= _troubles() | _trends(trends.SPANS[span_name], now)
     concerns = ("no_worker", "unserved", "held", "silent", "broken", "stuck", "failures")
-    return page | {"has_concerns": any(map(page.get, concerns)), "now": clock.now()}
+    return page | {"has_concerns": any(map(page.get, concerns)), "now": now}
 
 
 def _capacity(access: Access) -> dict[str, Any]:
@@ -62,11 +62,10 @@ def _total(queues: list[QueueState], status: Status) -> Count:
 
 def _schedules() -> dict[str, Any]:
     schedules = tables.schedules().defer("payload", "call")
+    wanted = schedules.filter(is_dormant=False).exclude(status=ScheduleStatus.OFF)
     return {
         "upcoming": list(schedules.exclude(next_run_at=None).order_by("next_run_at")[:_ROWS]),
-        "broken": list(
-            schedules.filter(is_dormant=False).exclude(problem=None).exclude(status="off")[:_ROWS]
-        ),
+        "broken": list(wanted.exclude(problem=None)[:_ROWS]),
     }
 
 

@@ -46,14 +46,19 @@ def context(access: Access, query: QueryDict) -> dict[str, Any]:
         "page": found,
         "rows": [(task, actions.token(task), progress.get(task.pk)) for task in found.tasks],
         "cursor": cursor,
-        "reached": Task.objects.only("created_at").filter(pk=found.next_cursor).first()
-        if found.stopped_early and found.next_cursor
-        else None,
+        "reached": _reached(found),
         "filters": urlencode(given),
         "statuses": _status_links(given, filters.statuses),
         "actions": actions.offered(access, set(filters.statuses or Status.values)),
         "shortcuts": _shortcuts(access, filters, names) if filters.search else [],
     }
+
+
+def _reached(page: browse.Page) -> Task | None:
+    """Return the task at which the search stopped, if that was before the page was full."""
+    if not (page.stopped_early and page.next_cursor):
+        return None
+    return tables.tasks().only("created_at").filter(pk=page.next_cursor).first()
 
 
 def _status_links(given: dict[str, str], chosen: tuple[str, ...]) -> list[dict[str, Any]]:

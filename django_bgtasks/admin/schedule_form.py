@@ -118,7 +118,7 @@ class ScheduleForm(_ModelForm):
 
     def _take_arguments(self) -> None:
         given, row = self.cleaned_data, self.instance
-        definition = masking.definition_of(given.get("task_name", ""))
+        definition = registry.lookup(given.get("task_name", ""))
         is_untouched = row.pk and {"task_name", *_CALL}.isdisjoint(self.changed_data)
         if definition is None or is_untouched or not given.keys() >= _CALL.keys():
             return

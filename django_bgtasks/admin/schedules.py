@@ -1,7 +1,7 @@
 """Schedules: Django's own list and form, with switches and a preview of the rule."""
 
+import re
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import datetime
 from itertools import islice
@@ -13,18 +13,20 @@ from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, path
 from django.utils.dateformat import format as format_date
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
 from django_bgtasks import masking, wording
-from django_bgtasks.admin.access import APP_LABEL, Access
+from django_bgtasks.admin.access import APP_LABEL, Access, page_url
+from django_bgtasks.admin.base import View
 from django_bgtasks.admin.schedule_form import TIMING, ScheduleForm
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Schedule, Task
-from django_bgtasks.store import clock
+from django_bgtasks.status import ScheduleStatus
+from django_bgtasks.store import browse, clock
 from django_bgtasks.store.sql import among, batches
 from django_bgtasks.store.transactions import write_transaction
 
@@ -66,15 +68,22 @@ class ScheduleAdmin(_ModelAdmin):
     def get_queryset(self, request: HttpRequest) -> Any:
         return super().get_queryset(request).defer("payload", "call")
 
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
+        """Each word, or phrase in double quotes, must be found. Case matters on no database."""
+        for phrase, word in re.findall(r'"([^"]+)"|(\S+)', search_term):
+            queryset = queryset.filter(browse.containing(phrase or word, self.search_fields))
+        return queryset, False
+
     def get_urls(self) -> list[URLPattern]:
-        routes: list[tuple[str, Callable[..., HttpResponse], str]] = [
-            ("preview/", self.preview_view, "preview"),
-            ("<int:pk>/act/", self.act_view, "act"),
-        ]
+        def posted(route: str, view: View, name: str) -> URLPattern:
+            guarded = self.admin_site.admin_view(require_POST(view))
+            return path(route, guarded, name=f"{APP_LABEL}_schedule_{name}")
+
         return [
-            path(route, self.admin_site.admin_view(require_POST(view)), name=self._name(name))
-            for route, view, name in routes
-        ] + super().get_urls()
+            posted("preview/", self.preview_view, "preview"),
+            posted("<int:pk>/act/", self.act_view, "act"),
+            *super().get_urls(),
+        ]
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
         # A filter on the payload would tell a hidden argument, letter by letter.
@@ -133,7 +142,7 @@ class ScheduleAdmin(_ModelAdmin):
         if (action := request.POST.get("action", "")) not in _ACTIONS:
             raise Http404
         self._act(request, action, self.get_queryset(request).filter(pk=pk))
-        return HttpResponseRedirect(self._url("schedule_change", pk))
+        return HttpResponseRedirect(page_url(self.admin_site, "schedule_change", pk))
 
     @admin.action(description=_("Enable the selected schedules"), permissions=["change"])
     def enable(self, request: HttpRequest, queryset: Any) -> None:
@@ -177,7 +186,7 @@ class ScheduleAdmin(_ModelAdmin):
         count = f"{row.run_count} / {row.max_runs}" if row.max_runs else row.run_count
         if not self.admin_site.is_registered(Task):
             return str(count)
-        url = self._url("task_changelist")
+        url = page_url(self.admin_site, "task_changelist")
         return format_html('<a href="{}?schedule_id={}">{}</a>', url, row.pk, count)
 
     @admin.display(description=_("arguments"))
@@ -192,8 +201,10 @@ class ScheduleAdmin(_ModelAdmin):
     def _act(self, request: HttpRequest, action: str, queryset: Any) -> None:
         """Act on what would change. One schedule that is broken holds up no other."""
         chosen, rows = queryset.count(), queryset.order_by("pk").only("name")
-        if action != "run_now":
-            rows = (rows.filter if action == "enable" else rows.exclude)(status="off")
+        if action == "enable":
+            rows = rows.filter(status=ScheduleStatus.OFF)
+        elif action == "disable":
+            rows = rows.exclude(status=ScheduleStatus.OFF)
         done = [row for batch in batches(rows) for row in self._try(request, action, batch)]
         entry, message = _ACTIONS[action]
         for batch in batches(done):
@@ -210,12 +221,6 @@ class ScheduleAdmin(_ModelAdmin):
             self.message_user(request, f"{rows[0]}: {' '.join(error.messages)}", messages.ERROR)
             return []
         return rows
-
-    def _name(self, page: str) -> str:
-        return f"{APP_LABEL}_schedule_{page}"
-
-    def _url(self, page: str, *args: object) -> str:
-        return reverse(f"admin:{APP_LABEL}_{page}", args=args, current_app=self.admin_site.name)
 
 
 def _outlook(row: Schedule, runs: list[datetime]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.utils.translation import gettext as _
 
-from django_bgtasks import masking, wording
+from django_bgtasks import masking, registry, wording
 from django_bgtasks.admin import actions, graph
 from django_bgtasks.admin.access import Access
 from django_bgtasks.calls import Terms
@@ -15,6 +15,7 @@ from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Task, TaskError
 from django_bgtasks.status import Status, WaitingFor
 from django_bgtasks.store import clock, lineage, overview, tables
+from django_bgtasks.store.checkpoints import MAIN
 
 _EVENTS = 25
 _CHECKPOINTS = 20
@@ -33,7 +34,7 @@ def context(access: Access, task: Task) -> dict[str, Any]:
     around = lineage.around(task.pk)
     errors = list(tables.errors().filter(task=task).order_by("-id")[: _EVENTS + 1])
     workers = overview.processes()
-    definition, terms = masking.definition_of(task.name), Terms.decode(task.terms)
+    definition, terms = registry.lookup(task.name), Terms.decode(task.terms)
     page = {
         "task": task,
         "token": actions.token(task),
@@ -49,10 +50,9 @@ def context(access: Access, task: Task) -> dict[str, Any]:
         "graph": around and graph.draw(around),
         "retries": definition.retries_under(terms) if definition else terms.retries,
         "worker": next((w.process for w in workers if w.process.pk == task.worker_id), None),
-        "schedule": tables.schedules().only("name").filter(pk=task.schedule_id).first()
-        if task.schedule_id and access.sees["schedule"]
-        else None,
     } | _arguments(task)
+    if task.schedule_id and access.sees["schedule"]:
+        page["schedule"] = tables.schedules().only("name").filter(pk=task.schedule_id).first()
     if task.status == Status.READY:
         page["is_paused"] = tables.queues().filter(name=task.queue_name, paused=True).exists()
         page["is_served"] = any(worker.serves(task.queue_name) for worker in workers)
@@ -88,8 +88,8 @@ def _stored(text: str) -> str:
 def _checkpoints(task: Task) -> list[tuple[str, datetime, str | None]]:
     """Only the checkpoint shows its value: what a step returned is often a credential."""
     rows = tables.checkpoints().filter(task=task).defer("value")
-    own = rows.filter(name="checkpoint").values_list("updated_at", "value")
-    others = rows.exclude(name="checkpoint").order_by("-id")[:_CHECKPOINTS]
+    own = rows.filter(name=MAIN).values_list("updated_at", "value")
+    others = rows.exclude(name=MAIN).order_by("-id")[:_CHECKPOINTS]
     return [
         *((_("checkpoint"), at, _stored(text)) for at, text in own),
         *((row.name.rsplit(" ", 1)[0], row.updated_at, None) for row in others),

@@ -17,9 +17,7 @@ def open_tasks() -> dict[str, Definition]:
 def find(name: object, field: str) -> Definition:
     """A task that is not marked gets the same answer as one that does not exist."""
     name = options.clean({field: name}, {field: options.task_name}, "The body")[field]
-    if name not in registry.by_name:
-        registry.discover()
-    definition = registry.by_name.get(str(name))
+    definition = registry.lookup(str(name))
     if definition is None or not definition.declared.get("api"):
         hint = options.suggest(name, open_tasks())
         raise InvalidOption(f"No task marked api=True is called {name!r}. {hint}", field)

@@ -7,9 +7,7 @@ import django_filters  # type: ignore[import-untyped]
 import msgspec
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError
-from django.db.models import QuerySet, Value
-from django.db.models.functions import Lower
-from django.db.models.lookups import Contains
+from django.db.models import QuerySet
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -20,7 +18,7 @@ from django_bgtasks.definition import Definition
 from django_bgtasks.exceptions import InvalidOption, Unstorable
 from django_bgtasks.models import Schedule
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import tables
+from django_bgtasks.store import browse, tables
 from django_bgtasks.store.transactions import locking, transactional
 
 _CALL = {"args": b"[]", "kwargs": b"{}"}
@@ -49,8 +47,7 @@ class ScheduleFilters(django_filters.FilterSet):  # type: ignore[misc]
     search = django_filters.CharFilter(method="by_name", help_text="A part of the name.")
 
     def by_name(self, rows: QuerySet[Schedule], name: str, part: str) -> QuerySet[Schedule]:
-        # On MySQL, names compare as bytes even under `icontains`.
-        return rows.filter(Contains(Lower("name"), Lower(Value(part))))
+        return rows.filter(browse.containing(part, ["name"]))
 
 
 class ScheduleList(Endpoint):

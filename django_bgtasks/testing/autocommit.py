@@ -43,8 +43,10 @@ class _Disguise:
             yield
 
     def _set_autocommit(self, autocommit: bool) -> None:
-        if autocommit != self.db.autocommit:
-            self._send(f"{'RELEASE ' * autocommit}SAVEPOINT bgtasks_transaction")
+        if autocommit and not self.db.autocommit:
+            self._send("RELEASE SAVEPOINT bgtasks_transaction")
+        elif self.db.autocommit and not autocommit:
+            self._send("SAVEPOINT bgtasks_transaction")
 
     def _commit(self) -> None:
         if not self.db.autocommit:

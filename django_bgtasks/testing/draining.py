@@ -85,8 +85,7 @@ def _served(queues: str | Iterable[str] | None) -> "QuerySet[Task]":
     if queues is None:
         return tasks
     names = queues.split(",") if isinstance(queues, str) else queues
-    clean = options.USING["queue_name"]
-    return tasks.filter(queue_name__in=[clean(name, "queues") for name in names])
+    return tasks.filter(queue_name__in=[options.queue_name(name, "queues") for name in names])
 
 
 def _due(served: "QuerySet[Task]", delayed: bool) -> Iterator[tuple[int, str, str]]:
