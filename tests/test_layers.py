@@ -1,7 +1,9 @@
-"""Imports point down the layers and never up, inside functions too."""
+"""Imports point down the layers, never up and never in a circle, inside functions too."""
 
 import ast
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +56,27 @@ def upward_imports(module_parts, source):
             yield name
 
 
+def circle_in(modules):
+    """Return the modules of one import circle, or None. `modules` maps paths to sources."""
+    names = {
+        path: ".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in modules
+    }
+    known = set(names.values())
+    graph = {
+        names[path]: {
+            # What `from a import b` takes is either the module a.b, or a name in a.
+            name if name in known else name.rpartition(".")[0]
+            for name in imported_names(ast.parse(source), ".".join(path.parts[:-1]))
+        }
+        for path, source in modules.items()
+    }
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return set(error.args[1])
+    return None
+
+
 def test_every_module_has_a_layer():
     assert PARTS.difference(DEPTH) == set()
 
@@ -83,3 +106,28 @@ def test_no_import_points_up():
 )
 def test_the_check_sees_each_way_to_import(source, points_up):
     assert any(upward_imports((PACKAGE, "store", "rows"), source)) == points_up
+
+
+def test_no_imports_go_in_a_circle():
+    assert circle_in(MODULES) is None
+
+
+@pytest.mark.parametrize(
+    ("source", "circle"),
+    [
+        ("from app.first import name", {"app.first", "app.second"}),
+        ("from app import first", {"app.first", "app.second"}),
+        ("def later():\n    from . import first", {"app.first", "app.second"}),
+        ("from app import name", {"app", "app.first", "app.second"}),
+        ("if TYPE_CHECKING:\n    from app import first", None),
+        ("import json", None),
+    ],
+)
+def test_the_check_sees_each_way_to_close_a_circle(source, circle):
+    modules = {
+        Path("app/__init__.py"): "from app.first import name",
+        Path("app/first.py"): "import app.second",
+        Path("app/second.py"): source,
+    }
+
+    assert circle_in(modules) == circle
