@@ -11,7 +11,15 @@ from django_bgtasks.status import ENDED, DependencyState, Status, WaitingFor
 from django_bgtasks.store import flow, tables, wakeups
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.flow import Locked
-from django_bgtasks.store.sql import among, batches, execute, fetch, for_update, id_list
+from django_bgtasks.store.sql import (
+    among,
+    batches,
+    execute,
+    fetch,
+    fetch_by_index,
+    for_update,
+    id_list,
+)
 from django_bgtasks.store.transactions import BATCH, transactional
 
 _MOST_BUSY = 10 * BATCH
@@ -112,7 +120,7 @@ def _doomed_by(cancelled_ids: Collection[int]) -> dict[int, int]:
     while frontier:
         parents, frontier = frontier, []
         for batch in batches(parents):
-            for task_id, parent_id, waiting_for, terms in fetch(f"""
+            for task_id, parent_id, waiting_for, terms in fetch_by_index(f"""
                 SELECT task_id, parent_id, waiting_for, terms
                 FROM bgtasks_dependency JOIN bgtasks_task ON bgtasks_task.id = task_id
                 WHERE parent_id IN ({id_list(batch)})"""):

@@ -1,6 +1,7 @@
 """Storing calls as tasks, inside whatever transaction the caller has open."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from django.db.models.base import ModelState
 from django_bgtasks import signals
 from django_bgtasks.calls import Call
 from django_bgtasks.exceptions import InvalidOption
-from django_bgtasks.store import bulk, clock, rows, tables, twins, wakeups
+from django_bgtasks.store import bulk, clock, limits, rows, tables, twins, wakeups
 from django_bgtasks.store.plans import blank_row, columns_of, topics_of, with_instants
 from django_bgtasks.store.sql import among, batches, execute
 from django_bgtasks.store.transactions import locking, transactional, write_transaction
@@ -21,24 +22,35 @@ if TYPE_CHECKING:
 def enqueue(call: Call) -> "Task":
     """Store one call and return its task, or the unique twin that was already waiting."""
     plan = call.plan
-    if call.unique_key is not None or plan.depends_on or plan.is_limited:
-        return _enqueue_with_holds(call)
-    db = tables.connection()
-    columns = columns_of(plan) | {"payload": call.payload}
-    task_id, now = rows.insert_one(db, columns)
-    wakeups.wake(topics_of(plan), db)
-    if signals.task_enqueued.receivers:
-        _announce([task_id])
-    return _as_task(task_id, with_instants(now, columns), db.alias)
+    if call.unique_key is None and not (plan.depends_on or plan.is_limited):
+        return _insert(call)
+    return _enqueue_with_holds(call)
 
 
 @transactional
 def _enqueue_with_holds(call: Call) -> "Task":
-    [task_id] = _store([call])
+    [limit_key] = limits.declare([call])
     if call.unique_key is None:
-        return tables.tasks().get(pk=task_id)
+        task = _insert(call, limit_key=limit_key)
+        _add_dependencies([call], [task.pk])
+        return task
+    # On MySQL, an insert that gives way to its twin takes a shared lock, and two can deadlock.
+    if tables.connection().vendor != "mysql":
+        with suppress(rows.TwinExists):
+            return _insert(call, limit_key=limit_key, unique_key=call.unique_key)
+    [task_id] = _store([call])
     # Under MySQL's REPEATABLE READ, only a locking read sees a twin newer than the snapshot.
     return locking(tables.tasks(), skip_locked=False).get(pk=task_id)
+
+
+def _insert(call: Call, **keys: str | None) -> "Task":
+    db = tables.connection()
+    columns = {**columns_of(call.plan), "payload": call.payload, **keys}
+    task_id, now = rows.insert_one(db, columns)
+    wakeups.wake(topics_of(call.plan), db)
+    if signals.task_enqueued.receivers:
+        _announce([task_id])
+    return _as_task(task_id, with_instants(now, columns), db.alias)
 
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:

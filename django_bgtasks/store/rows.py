@@ -15,12 +15,16 @@ from django_bgtasks.store.sql import fetch, marks
 Columns = Mapping[str, Any]
 INSTANTS = ("created_at", "run_after", "expires_at")
 
+_ON_TWIN = "ON CONFLICT (unique_key) WHERE unique_key IS NOT NULL"
 # A clash only locks the row that is there, so that no worker starts it before the caller commits.
 _KEEP_TWIN = {
     "mysql": "ON DUPLICATE KEY UPDATE id = id",
-    "other": "ON CONFLICT (unique_key) WHERE unique_key IS NOT NULL "
-    "DO UPDATE SET attempts = bgtasks_task.attempts",
+    "other": f"{_ON_TWIN} DO UPDATE SET attempts = bgtasks_task.attempts",
 }
+
+
+class TwinExists(Exception):
+    """A row has this `unique_key` already, so none was inserted."""
 
 
 def insert_one(db: Any, columns: Columns) -> tuple[int, datetime]:
@@ -33,15 +37,18 @@ def insert_one(db: Any, columns: Columns) -> tuple[int, datetime]:
         kinds.append("now" if moment == 0 else "later" if type(moment) is float else "given")
     sql = _insert_one_sql(vendor, can_return, tuple(columns), tuple(kinds))
     if vendor == "postgresql":
-        [(task_id, created_at)] = prepared.fetch(db, sql, params, {})
+        inserted = prepared.fetch(db, sql, params, {})
     else:
         with db.cursor() as cursor:
             cursor.execute(sql, params)
-            if not can_return:
+            if not can_return and cursor.rowcount:
                 # MySQL has no RETURNING, and nor had SQLite before 3.35.
                 sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
                 cursor.execute(sql, [cursor.lastrowid])
-            task_id, created_at = cursor.fetchone()
+            inserted = cursor.fetchall()
+    if not inserted:
+        raise TwinExists
+    [(task_id, created_at)] = inserted
     return task_id, clock.from_database(created_at)
 
 
@@ -54,8 +61,9 @@ def _insert_one_sql(
         if kind != "given":
             values[name] = clock.now_sql(vendor, values[name] if kind == "later" else None)
     returning = f"RETURNING id, {clock.utc_sql(vendor, 'created_at')}" if can_return else ""
+    on_twin = f"{_ON_TWIN} DO NOTHING" if "unique_key" in names else ""
     row = ", ".join(values.values())
-    return f"INSERT INTO bgtasks_task ({', '.join(names)}) VALUES ({row}) {returning}"
+    return f"INSERT INTO bgtasks_task ({', '.join(names)}) VALUES ({row}) {on_twin} {returning}"
 
 
 def insert_many(
