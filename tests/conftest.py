@@ -7,10 +7,12 @@ from functools import partial
 import pytest
 from django.conf import settings
 from django.db import connections
+from django.test import TransactionTestCase
 
 from tests.commands import Commands
+from tests.emptying import empty
 from tests.ledger import PATH_VARIABLE, Ledger
-from tests.processes import ROOT
+from tests.processes import PYTHONPATH
 from tests.proxy import Proxy
 from tests.servers import SERVERS, NotInstalled, PgBouncer, find_program
 from tests.waiting import DEADLINE
@@ -42,6 +44,7 @@ def pytest_configure(config):
     assert settings.DATABASES
     # Or each of the hundreds of processes that tests start would compile the package again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPATH"] = PYTHONPATH
     # A terminated run then tears its fixtures down, and leaves no server behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
@@ -95,6 +98,19 @@ def django_db_modify_db_settings(database_server, tmp_path_factory):
             # A file, so that other processes can open it.
             path = str(tmp_path_factory.mktemp("sqlite") / f"{alias}.sqlite3")
             database["NAME"] = database["TEST"]["NAME"] = path
+            # Like the servers, it then survives the crash of any process, but not of the host.
+            database["OPTIONS"]["init_command"] = "PRAGMA synchronous = OFF"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_in_place_of_flush():
+    def empty_its_databases(test):
+        for alias in test.databases:
+            empty(connections[alias])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TransactionTestCase, "_fixture_teardown", empty_its_databases)
+        yield
 
 
 @pytest.fixture
@@ -130,7 +146,7 @@ def ledger(tmp_path, monkeypatch):
 @pytest.fixture
 def commands(transactional_db, ledger, tmp_path):
     """Starts processes on the test's databases, and kills what is left of them afterwards."""
-    commands = Commands(tmp_path, {**os.environ, "PYTHONPATH": str(ROOT)})
+    commands = Commands(tmp_path, dict(os.environ))
     yield commands
     commands.close()
 
@@ -158,8 +174,17 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium)
 
 
-@pytest.fixture
-def page(browser):
+@pytest.fixture(scope="module")
+def browser_window(browser):
+    """A window costs a second or two to open, so the tests of a module each get a tab in one."""
     with browser.new_context() as context:
         context.set_default_timeout(DEADLINE * 1000)
-        yield context.new_page()
+        context.new_page()  # Keeps it open.
+        yield context
+
+
+@pytest.fixture
+def page(browser_window):
+    browser_window.clear_cookies()
+    with browser_window.new_page() as page:
+        yield page

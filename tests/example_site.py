@@ -40,7 +40,8 @@ class ExampleSite(ExitStack):
         return process.log
 
     def shell(self, code):
-        """Run Python with the models imported, and return the last line that it printed."""
+        """Run Python with the models and `wait_until`, and return the last line that it printed."""
+        code = f"from tests.waiting import wait_until; {code}"
         return self.run("shell", "--command", code).splitlines()[-1]
 
     def start_demo(self):

@@ -12,6 +12,8 @@ import psutil
 from tests.waiting import DEADLINE, wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
+STARTUP = ROOT / "tests" / "startup"
+PYTHONPATH = f"{ROOT}{os.pathsep}{STARTUP}"
 
 
 def is_alive(process):

@@ -25,7 +25,7 @@ def demo(tmp_path_factory, database_server):
         yield site
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def visitor(demo):
     return Visitor(demo).log_in(demo.username, demo.password)
 
@@ -47,6 +47,7 @@ def test_a_bad_address_is_refused_by_the_form(visitor):
     assert "Enter a valid email address" in visitor.post("/email/", to="someone")
 
 
+@pytest.mark.once
 def test_the_clean_up_deletes_old_visits_only(demo, visitor):
     visitor.post("/cleanup/")
 
@@ -76,6 +77,7 @@ def test_the_report_page_offers_its_download_without_a_reload(demo, page):
     assert len({row["title"] for row in rows}) == 1000
 
 
+@pytest.mark.once
 def test_a_report_and_a_task_are_shown_to_their_owner_only(demo, visitor):
     visitor.post("/reports/")
     visitor.reload_until("Download books.csv")
@@ -97,15 +99,17 @@ def test_the_summary_adds_up_every_shelf(visitor):
     assert "1,000 books with" in visitor.reload_until("on 5 shelves")
 
 
+@pytest.mark.once
 def test_a_campaign_ends_after_its_runs(demo, visitor):
     page = visitor.post("/campaign/", runs=2, seconds=1)
 
     name = re.search(r"campaign-\w+", page)[0]
-    state = f"s = Schedule.objects.get(name={name!r}); print(s.status, s.run_count)"
-    wait_until(lambda: demo.shell(state) == "finished 2", interval=0.5)
-    assert "Subject: This week's books" in demo.sent_mail()
+    finished = f"Schedule.objects.filter(name={name!r}, status='finished')"
+    assert demo.shell(f"print(wait_until({finished}.first).run_count)") == "2"
+    wait_until(lambda: "Subject: This week's books" in demo.sent_mail())
 
 
+@pytest.mark.once
 def test_a_file_dropped_in_the_folder_is_imported_whole_or_not_at_all(demo):
     heading = "owner,title,genre,pages\n"
     inbox = demo.directory / "inbox"
@@ -113,9 +117,11 @@ def test_a_file_dropped_in_the_folder_is_imported_whole_or_not_at_all(demo):
     (inbox / "bad.csv").write_text(f"{heading}north-branch,Half,poetry,80\nnobody,Lost,poetry,1\n")
 
     imports = "Task.objects.filter(title__startswith='Import').order_by('title')"
-    outcomes = f"print(*(task.status for task in {imports}))"
-    wait_until(lambda: demo.shell(outcomes) == "failed succeeded", interval=0.5)
-    assert "bad.csv, line 3. owner:" in demo.shell(f"print({imports}[0].error.message)")
+    outcomes = demo.shell(
+        f"wait_until(lambda: {imports}.exclude(finished_at=None).count() == 2);"
+        f"bad, good = {imports}; print(good.status, bad.status, repr(bad.error.message))"
+    )
+    assert re.match(r"succeeded failed .*bad.csv, line 3. owner:", outcomes)
     assert demo.shell("print(*Book.objects.filter(title__in=['Dropped', 'Half']))") == "Dropped"
     assert not list(inbox.iterdir())
 
@@ -168,6 +174,7 @@ def test_the_example_passes_its_checks_and_needs_no_new_migration(site):
     assert "No changes detected" in site.run("makemigrations", "--check", "--dry-run")
 
 
+@pytest.mark.only_on("postgres")
 def test_no_account_makes_more_than_two_calls_at_once_across_workers(site):
     with Catalogue(failure_rate=0, delay=0.02).in_background() as catalogue:
         site.env["CATALOGUE_URL"] = catalogue.url
@@ -218,6 +225,7 @@ class StallingCatalogue(Catalogue):
         super().shutdown()
 
 
+@pytest.mark.only_on("postgres")
 def test_the_export_repeats_one_book_for_each_kill_network_drop_and_deploy(site):
     catalogue = site.enter_context(StallingCatalogue().in_background())
     network = site.enter_context(Proxy(catalogue.server_port))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.processes import ROOT
+from tests.processes import ROOT, STARTUP
 from tests.waiting import DEADLINE
 
 PACKAGE = ROOT / "django_bgtasks"
@@ -75,7 +75,7 @@ def bare_python(wheel, tmp_path_factory):
     def run(*arguments, cwd=environment, succeeds=True):
         result = subprocess.run(
             [environment / "bin" / "python", *arguments],
-            env={"PATH": os.environ["PATH"], "PYTHONPATH": str(site_packages)},
+            env={"PATH": os.environ["PATH"], "PYTHONPATH": f"{site_packages}{os.pathsep}{STARTUP}"},
             cwd=cwd,
             capture_output=True,
             text=True,

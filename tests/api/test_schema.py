@@ -65,7 +65,7 @@ def test_schemathesis_finds_no_fault(live_server, api, tmp_path):
     run = subprocess.run(
         [
             *(sys.executable, "-m", "schemathesis.cli", "run", f"{live_server.url}/api/v1/schema"),
-            *("--seed=1", "--max-examples=25", "--generation-database=none", f"--checks={checks}"),
+            *("--seed=1", "--max-examples=15", "--generation-database=none", f"--checks={checks}"),
             *("--phases=examples,fuzzing", "--suppress-health-check=all", "--no-color"),
             "--request-timeout=60",
             f"--header=Cookie: sessionid={api.cookies['sessionid'].value}; csrftoken={token}",

@@ -31,6 +31,7 @@ def test_it_logs_a_summary_and_each_failure_once(manage, logging):
     assert "secret" not in ran.stderr
 
 
+@pytest.mark.once
 def test_in_development_it_logs_a_line_for_each_task_to_its_logfile(manage, tmp_path):
     task = echo.enqueue(7)
     logfile = tmp_path / "worker.log"

@@ -1,6 +1,7 @@
 """Which tasks a worker claims, when, and how many at a time."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from django.db import connection, transaction
@@ -9,8 +10,10 @@ from django.utils import timezone
 from django_bgtasks import Priority, Worker, enqueue_many
 from django_bgtasks.models import Task, WorkerProcess
 from django_bgtasks.store import claims, wakeups
+from django_bgtasks.worker import window
+from django_bgtasks.worker.config import Config
 from tests.testapp.tasks.basics import aecho, agated, echo, gated, lenient, mark
-from tests.waiting import wait_until
+from tests.waiting import DEADLINE, wait_until
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -70,7 +73,22 @@ def test_with_a_prefetch_of_32_nothing_is_claimed_until_19_are_left(ledger, clai
     assert sum(claim_sizes) == 100
 
 
-def test_instant_tasks_are_claimed_in_large_batches_and_each_keeps_its_result(claim_sizes):
+@pytest.mark.once
+def test_the_quicker_the_tasks_the_more_are_prefetched():
+    def prefetched_after(duration):
+        sized = window.Window(Config.of("a test"))
+        sized.observe([SimpleNamespace(duration=duration)] * 1000)
+        return sized.prefetched
+
+    assert prefetched_after(0.1) == 0 < prefetched_after(0.01) < 200 < prefetched_after(0.0001)
+
+
+def test_instant_tasks_are_claimed_in_large_batches_and_each_keeps_its_result(
+    claim_sizes, monkeypatch
+):
+    # A busy machine can stretch any task, and here that must not make it count as slow.
+    monkeypatch.setattr(window, "_SLOW", DEADLINE)
+    monkeypatch.setattr(window, "_HORIZON", 100 * DEADLINE)
     ids = enqueue_many((aecho if n % 7 else echo).prepare(n or None) for n in range(3_000))
 
     Worker(burst=True).run()

@@ -135,7 +135,11 @@ def test_a_changed_limit_reaches_the_tasks_of_every_key(monkeypatch):
     assert len(admitted()) == 4
 
 
-@pytest.mark.parametrize("task", [holds.two_at_a_time, holds.two_at_a_time_async], ids=repr)
+@pytest.mark.parametrize(
+    "task",
+    [holds.two_at_a_time, pytest.param(holds.two_at_a_time_async, marks=pytest.mark.once)],
+    ids=repr,
+)
 def test_concurrency_holds_across_workers(start_worker, ledger, task):
     enqueue_many(task.prepare(key, label) for label in range(20) for key in "ab")
     start_worker("--processes", 2)

@@ -192,6 +192,9 @@ def test_arguments_that_cannot_fill_the_template_are_refused_at_enqueue():
 @pytest.mark.only_on("mariadb", "mysql")
 def test_a_twin_that_is_newer_than_the_callers_snapshot_is_returned():
     with connection.cursor() as cursor:
+        # Where this is on, as in MariaDB 11.8, the server refuses, just as PostgreSQL does.
+        if cursor.execute("SHOW VARIABLES LIKE 'innodb_snapshot_isolation'"):
+            cursor.execute("SET SESSION innodb_snapshot_isolation = OFF")
         cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
     with transaction.atomic():
         assert not Task.objects.exists()

@@ -11,7 +11,9 @@ from tests.testapp.tasks.long_tasks import export, export_async, spin
 from tests.waiting import DEADLINE, wait_until
 
 
-@pytest.mark.parametrize("exporter", [export, export_async], ids=["sync", "async"])
+@pytest.mark.parametrize(
+    "exporter", [export, pytest.param(export_async, marks=pytest.mark.once)], ids=["sync", "async"]
+)
 def test_each_kill_and_deploy_repeats_at_most_one_book(start_worker, ledger, exporter):
     shelve(map(str, range(60)))
     stalls = ["9", "19", "29", "39", "49"]
@@ -46,12 +48,12 @@ def test_an_outage_between_two_books_repeats_none(start_worker, ledger, proxy):
     assert [entry.title for entry in ledger.entries("upload")] == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("point", ["set_progress", "checkpoint", "step", "iterate"])
-def test_a_cancel_is_raised_at_each_kind_of_safe_point(start_worker, ledger, point):
-    task = spin.enqueue(point)
+def test_a_cancel_is_raised_at_each_kind_of_safe_point(start_worker, ledger):
+    tasks = [spin.enqueue(point) for point in ("set_progress", "checkpoint", "step", "iterate")]
     start_worker()
-    ledger.wait_for("spinning")
-    task.cancel()
+    ledger.wait_for("spinning", 4)
+    for task in tasks:
+        task.cancel()
 
-    assert task.join(DEADLINE).status == "cancelled"
-    assert ledger.entries("stopped")[0].at == "safe_point"
+    assert [task.join(DEADLINE).status for task in tasks] == ["cancelled"] * 4
+    assert [entry.at for entry in ledger.entries("stopped")] == ["safe_point"] * 4

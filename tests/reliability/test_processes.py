@@ -7,6 +7,7 @@ import pytest
 
 from django_bgtasks import enqueue_many
 from django_bgtasks.models import Task, WorkerProcess
+from tests.processes import ROOT
 from tests.reliability.watching import all_ended, complaints, ended, errors
 from tests.testapp.tasks.basics import echo, mark
 from tests.testapp.tasks.reliability import (
@@ -73,7 +74,9 @@ def test_max_memory_replaces_a_process_between_tasks(start_worker):
 
 @on_postgres
 def test_empty_tasks_leave_memory_flat_with_debug_on(start_worker):
-    worker = start_worker("--verbosity", 0, settings={"DEBUG": True})
+    # Without tests/startup, so that garbage is collected as often as in production.
+    env = {"PYTHONPATH": str(ROOT)}
+    worker = start_worker("--verbosity", 0, settings={"DEBUG": True}, env=env)
 
     def memory_after(count):
         enqueue_many(echo.prepare() for _ in range(count))

@@ -108,11 +108,10 @@ def test_the_supervisor_times_out_a_task_that_holds_the_gil(start_worker, ledger
 @on_postgres
 def test_a_coroutine_that_blocks_the_loop_costs_the_others_no_retry(start_worker, ledger):
     beside = abystander.using(timeout=1.5).enqueue(1.4)
-    start_worker("--grace", 2)
-    ledger.wait_for("start")
+    stuck = ahang.using(timeout=1).enqueue("loop")
     ledger.record("block the loop")
 
-    stuck = ahang.using(timeout=1).enqueue("loop")
+    start_worker("--grace", 2)
 
     assert (ended(beside).status, beside.failures) == ("succeeded", 0)
     assert (ended(stuck).status, errors(stuck)[-1]) == ("failed", "TaskTimeout")

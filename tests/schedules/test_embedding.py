@@ -15,7 +15,7 @@ from django.urls import path
 from django_bgtasks import Worker, background_task, current_task
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Schedule, Task, WorkerProcess
-from tests.processes import ROOT
+from tests.processes import PYTHONPATH, ROOT
 from tests.servers import free_port
 from tests.testapp.tasks.basics import aecho, echo, gated
 from tests.waiting import DEADLINE, wait_until
@@ -148,7 +148,7 @@ def test_the_recipe_runs_a_requests_task_and_drains_on_sigterm(commands, ledger,
     server = commands.start_program(
         *(sys.executable, "-m", *command.format(tmp_path, port := free_port()).split()),
         settings={"ROOT_URLCONF": __name__},
-        env={"PYTHONPATH": f"{ROOT}:{tmp_path}", "HOME": str(tmp_path)},
+        env={"PYTHONPATH": f"{PYTHONPATH}:{tmp_path}", "HOME": str(tmp_path)},
     )
     wait_until(lambda: WorkerProcess.objects.count() == 2)
     task = Task.objects.get(pk=int(wait_until(lambda: get(port))))

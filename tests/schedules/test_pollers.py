@@ -176,6 +176,7 @@ def test_a_poller_gets_a_new_connection_for_one_that_broke(transactional_db):
         wait_until(lambda: len(counts) >= 2)
 
 
+@pytest.mark.once
 def test_a_command_hosts_its_copies_once_and_lets_their_calls_end(start_worker, ledger):
     worker = start_worker("--processes", 2, bgtasks=HOSTED)
     ledger.wait_for("polling", 2)

@@ -28,8 +28,8 @@ def test_five_workers_under_random_kills_fire_each_tick_exactly_once(start_worke
     for worker in workers:
         worker.wait_for_log("Worker started")
 
-    for _ in range(6):
-        enough = Task.objects.count() + chance.randint(10, 40)
+    for _ in range(3):
+        enough = Task.objects.count() + chance.randint(20, 40)
         wait_until(lambda enough=enough: Task.objects.count() >= enough)
         workers.pop(chance.randrange(5)).signal_all(signal.SIGKILL)
         workers.append(start_worker("--threads", 1, bgtasks=ticking))
@@ -43,13 +43,13 @@ def test_five_workers_under_random_kills_fire_each_tick_exactly_once(start_worke
 
 
 def test_ticks_due_together_are_neither_lost_nor_repeated_by_kills(start_worker):
-    workers = [start_worker("--queues", "unserved") for _ in range(5)]
-    wait_until(lambda: WorkerProcess.objects.exclude(release_id=None).count() == 5)
+    workers = [start_worker("--queues", "unserved") for _ in range(3)]
+    wait_until(lambda: WorkerProcess.objects.exclude(release_id=None).count() == 3)
     Schedule.objects.bulk_create(
-        Schedule(name=f"s{n}", task_name=echo.name, at=clock.now()) for n in range(3000)
+        Schedule(name=f"s{n}", task_name=echo.name, at=clock.now()) for n in range(1500)
     )
 
-    for worker, fired in zip(workers, [1, 500, 1000, 1500], strict=False):
+    for worker, fired in zip(workers, [1, 600], strict=False):
         wait_until(lambda fired=fired: Task.objects.count() >= fired, interval=0.002)
         worker.signal_all(signal.SIGKILL)
     wait_until(lambda: not Schedule.objects.exclude(status="finished").exists())

@@ -30,8 +30,6 @@ class Mirror:
     def __init__(self):
         self.model = Model()
         with connection.cursor() as cursor:
-            if connection.vendor == "sqlite":
-                cursor.execute("PRAGMA synchronous = OFF")
             for table in connection.introspection.django_table_names(only_existing=True):
                 if table.startswith("bgtasks_"):
                     cursor.execute(f"DELETE FROM {table}")
