@@ -60,7 +60,7 @@ def parse_arguments(cases: list[Case]) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def choose_entries(case: Case, arguments, packages: dict[str, str]) -> list[Entry]:
+def choose_entries(case: Case, arguments) -> list[Entry]:
     chosen = []
     for entry in case.entries:
         listing = CONTENDERS[entry.contender]
@@ -68,9 +68,7 @@ def choose_entries(case: Case, arguments, packages: dict[str, str]) -> list[Entr
             continue
         if isinstance(entry, Alternative) and not arguments.all_setups:
             continue
-        if listing.package and listing.package not in packages:
-            print(f"{case.name}: left out {listing.title}: use a newer --python.", file=sys.stderr)
-        elif listing.kind != "redis" or is_installed(case, find_program, "redis-server"):
+        if listing.kind != "redis" or is_installed(case, find_program, "redis-server"):
             chosen.append(entry)
     return chosen
 
@@ -100,7 +98,7 @@ def run(cases: list[Case], arguments: argparse.Namespace, services: Services) ->
     runner = Runner(services, arguments.scale, arguments.wrap, arguments.keep)
     measured = {}
     for case in chosen:
-        if not (entries := choose_entries(case, arguments, packages)):
+        if not (entries := choose_entries(case, arguments)):
             continue
         rounds = arguments.rounds or case.rounds
         rows = runner.run(case, entries, rounds)

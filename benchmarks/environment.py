@@ -24,6 +24,8 @@ print(json.dumps({**found, "python": platform.python_version(), "sqlite": sqlite
 def build(python: str | None, mariadb: bool) -> dict[str, str]:
     """Bring the environment up to date. Return the versions in it, by lower-case name."""
     if python or not PYTHON.exists():
+        if not python and sys.version_info < (3, 12):
+            sys.exit("The contenders need Python 3.12 or newer. Name one: --python python3.12")
         subprocess.run([python or sys.executable, "-m", "venv", "--clear", FOLDER], check=True)
     install("requirements.txt")
     if mariadb:

@@ -63,12 +63,13 @@ class Trial:
             self.wait_until(lambda r=awaited: probe.first_unmarked(r) is None, f"task {missing}")
         return probe.read(numbers)
 
-    def drain(self, count: int, **options) -> float:
+    def drain(self, count: int, first: int = 0, **options) -> float:
         """Start workers on the tasks that wait. Return how many they ran a second."""
         with self.workers(**options):
-            self.wait_for_tasks(count)
+            self.wait_for_tasks(count, first)
             self.wait_until(self.queue.has_settled, "every outcome to be recorded")
-        return probe.rate(probe.read(range(count)))  # Read again, to catch a late repeat.
+        # Read again, to catch a late repeat.
+        return probe.rate(probe.read(range(first, first + count)))
 
     def _stop_workers(self) -> None:
         processes = self.worker_processes()

@@ -4,6 +4,7 @@ import multiprocessing
 from time import monotonic
 
 from django.db import connections, transaction
+from django.test import override_settings
 
 from benchmarks import probe
 from benchmarks.case import Alternative, Entry, case, comparison
@@ -78,7 +79,7 @@ def single(trial):
 @case(
     "transactions",
     f"{CONNECTIONS} processes whose transactions each write a row and enqueue a task",
-    [Entry("bgtasks", 8_000), Entry("bare", 8_000)],
+    [Entry("bgtasks", 8_000), Entry("bgtasks", 8_000, without_notify=True), Entry("bare", 8_000)],
     group="load",
     rounds=3,
 )
@@ -86,6 +87,7 @@ def transactions(trial):
     processes = multiprocessing.get_context("fork")
     connected = processes.Barrier(CONNECTIONS)
 
+    @override_settings(BGTASKS={"NOTIFY": not trial.options.get("without_notify")})
     def serve(first):
         Note.objects.exists()
         connected.wait(timeout=60)

@@ -27,9 +27,9 @@ def finished_task(trial) -> Task:
         return task.join(timeout=60)
 
 
-def drain(trial, count):
-    trial.queue.enqueue_bulk("noop", range(count))
-    return trial.drain(count)
+def drain(trial, count, first=0):
+    trial.queue.enqueue_bulk("noop", range(first, first + count))
+    return trial.drain(count, first)
 
 
 @case(
@@ -59,13 +59,15 @@ def snapshot(trial):
         if trial.options.get("old_snapshot"):
             cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
             cursor.execute("SELECT 1")  # The first query takes the snapshot.
-        return {"tasks/s": drain(trial, trial.size)}
+        figures = {"tasks/s": drain(trial, trial.size)}
+    settle()
+    return figures | {"tasks/s after a vacuum": drain(trial, trial.size // 10, first=trial.size)}
 
 
 @case(
     "pruning",
     f"Drain up to {BESIDE_PRUNING:,} no-op tasks while the worker prunes N old ones",
-    growing(2_000, 20_000, 200_000),
+    growing(10_000, 100_000, 1_000_000),
 )
 def pruning(trial):
     task = finished_task(trial)

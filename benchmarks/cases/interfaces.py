@@ -1,4 +1,4 @@
-"""The REST API and the command line, beside a growing table."""
+"""The other ways in: the REST API, the command line and Django's Tasks framework."""
 
 import statistics
 import subprocess
@@ -7,6 +7,7 @@ from io import StringIO
 from time import perf_counter
 
 from django.core.management import call_command
+from django.db import transaction
 
 from benchmarks.case import case, growing
 from benchmarks.copies import copy_row, settle
@@ -120,3 +121,21 @@ def command_line(trial):
         )
         figures["health, ms"] = milliseconds(lambda: subprocess.run(probe, check=True))
     return figures
+
+
+@case(
+    "django-tasks",
+    "No-op tasks of `django.tasks`, enqueued one at a time in a transaction",
+    [*growing(500, 5_000, 50_000), *growing(5_000, takes_context=True)],
+    settings="benchmarks.project.tasks_settings",
+)
+def django_tasks(trial):
+    from benchmarks.project import framework_tasks
+
+    task = framework_tasks.with_context if trial.options else framework_tasks.noop
+    start = perf_counter()
+    with transaction.atomic():
+        for number in range(trial.size):
+            task.enqueue(number)
+    enqueued = trial.size / (perf_counter() - start)
+    return {"run/s": trial.drain(trial.size), "enqueued/s": enqueued}

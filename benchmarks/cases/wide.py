@@ -52,6 +52,11 @@ def run_with_timeout(number):
     probe.mark(number)
 
 
+@background_task(concurrency=5)
+def run_limited(number):
+    probe.mark(number)
+
+
 def enqueue_and_drain(trial, prepare):
     began = monotonic()
     enqueue_many(map(prepare, range(trial.size)))
@@ -104,6 +109,27 @@ def unique(trial):
 @case("timeouts", "No-op tasks that have a timeout", growing(1_000, 10_000, 100_000))
 def timeouts(trial):
     return enqueue_and_drain(trial, run_with_timeout.prepare)
+
+
+@case("enqueue-options", "Enqueue one at a time with options, in tasks/s", growing(200, 2_000))
+def enqueue_options(trial):
+    parent = noop.enqueue(0)
+    ways = {
+        "plain": noop.enqueue,
+        "`ref`, `run_after`": lambda n: noop.using(ref=str(n), run_after=60 + n).enqueue(n),
+        "`unique`": run_once.enqueue,
+        "`unique`, twin waiting": run_once.enqueue,
+        "`concurrency`": run_limited.enqueue,
+        "`depends_on`": noop.using(depends_on=parent).enqueue,
+    }
+    figures = {}
+    for way, enqueue in ways.items():
+        began = monotonic()
+        for number in range(trial.size):
+            enqueue(number)
+        figures[way] = trial.size / (monotonic() - began)
+    assert Task.objects.count() == 1 + (len(ways) - 1) * trial.size
+    return figures
 
 
 @case("async-enqueue", "Enqueue one at a time with `aenqueue`", growing(50, 500, 5_000))

@@ -12,7 +12,7 @@ from django_bgtasks.calls import Call
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.store import bulk, clock, limits, rows, tables, twins, wakeups
 from django_bgtasks.store.plans import blank_row, columns_of, topics_of, with_instants
-from django_bgtasks.store.sql import among, batches, execute
+from django_bgtasks.store.sql import batches, execute, fetch, id_list
 from django_bgtasks.store.transactions import locking, transactional, write_transaction
 
 if TYPE_CHECKING:
@@ -100,7 +100,9 @@ def _add_dependencies(calls: list[Call], ids: Sequence[int]) -> None:
     ]
     for batch in batches(edges, bulk.CHUNK_ROWS):
         wanted = {parent_id for _, parent_id in batch}
-        found = set(tables.tasks().filter(pk__in=among(wanted)).values_list("pk", flat=True))
+        found = {
+            pk for (pk,) in fetch(f"SELECT id FROM bgtasks_task WHERE id IN ({id_list(wanted)})")
+        }
         # A task that named its own id, or a later one in the same call, could wait for ever.
         if missing := [p for task_id, p in batch if p not in found or p >= task_id]:
             raise InvalidOption(

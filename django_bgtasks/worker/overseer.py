@@ -57,14 +57,17 @@ class Overseer(Loop):
         if executor.is_draining:
             executor.hand_back(lambda job: True)
             return
-        stale = now - STALE_AFTER if self.engine.window.fixed is None else float("-inf")
+        window = self.engine.window
+        stale = now - STALE_AFTER if window.fixed is None else float("-inf")
+        if window.is_overfull(len(executor.unfinished) - len(executor.slots)):
+            stale = now
 
         def is_unwanted(job: Job) -> bool:
             return job.claim.at < stale or job.interruption is not None
 
         suspects = set(filter(is_unwanted, executor.unfinished.copy()))
         if suspects.difference(executor.running()):
-            self.engine.window.reset()
+            window.reset()
             executor.hand_back(is_unwanted)
 
     def _enforce(self, now: float) -> None:

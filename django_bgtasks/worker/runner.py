@@ -13,7 +13,7 @@ from django_bgtasks.calls import Terms
 from django_bgtasks.codec import decode_call, needs_database
 from django_bgtasks.context import context_of
 from django_bgtasks.exceptions import ClaimLost
-from django_bgtasks.job import HANDED_BACK, SUCCEEDED, Job, current_job
+from django_bgtasks.job import HANDED_BACK, Job, current_job
 from django_bgtasks.store import keepalives, outcomes, progress, tables
 from django_bgtasks.store.transactions import write_transaction
 from django_bgtasks.worker import force, logs, verdicts
@@ -54,12 +54,11 @@ class Runner:
             with suppress(TransactionManagementError):
                 tidy()
             job.duration = monotonic() - began
-            self._end(job)
             self._fail(job, error)
             return error
         job.duration = monotonic() - began
         if job.before_end is not None:
-            self._end(job)
+            job.before_end()
         if signals.task_succeeded.receivers or logger.isEnabledFor(self.success_level):
             self._announce_success(job, result)
         if job.announcer is not None:
@@ -82,12 +81,11 @@ class Runner:
         except BaseException as error:
             job.duration = monotonic() - began
             # Receivers and log handlers may use the ORM, which the event loop's thread cannot.
-            await sync_to_async(self._end)(job)
             await sync_to_async(self._fail)(job, error)
             return error
         job.duration = monotonic() - began
         if job.before_end is not None:
-            await sync_to_async(self._end)(job)
+            await sync_to_async(job.before_end)()
         if signals.task_succeeded.receivers or logger.isEnabledFor(self.success_level):
             await sync_to_async(self._announce_success)(job, result)
         if (announcer := job.announcer) is not None:
@@ -106,9 +104,7 @@ class Runner:
             job.in_body = False
             if job.interruption is not None:
                 force.let_land()
-        if job.was_forced:
-            job.safe_point()
-        job.outcome = SUCCEEDED if result is None else verdicts.of_result(job, result)
+        job.outcome = verdicts.of_result(job, result)
         return result
 
     async def _acall(self, job: Job) -> Any:
@@ -124,9 +120,7 @@ class Runner:
             result = await job.definition.function(*args, **kwargs)
         finally:
             job.in_body = False
-        if job.was_forced:
-            job.safe_point()
-        job.outcome = SUCCEEDED if result is None else verdicts.of_result(job, result)
+        job.outcome = verdicts.of_result(job, result)
         return result
 
     def _call_atomically(self, job: Job) -> Any:
@@ -165,11 +159,9 @@ class Runner:
         logger.log(self.success_level, "%s #%d succeeded in %.3f s", job.name, job.id, job.duration)
         signals.task_succeeded.send_robust(job.definition.task, task=context_of(job), result=result)
 
-    def _end(self, job: Job) -> None:
+    def _fail(self, job: Job, error: BaseException) -> None:
         if job.before_end is not None:
             job.before_end()
-
-    def _fail(self, job: Job, error: BaseException) -> None:
         if isinstance(error, _NeverBegan):
             if news.is_fresh(_NeverBegan):
                 logger.warning("%s #%d goes back unstarted: %s", job.name, job.id, error.__cause__)

@@ -31,6 +31,9 @@ def success_level() -> int:
 
 
 def of_result(job: Job, result: Any) -> Outcome:
+    if job.was_forced:
+        # The body swallowed what was raised into it, which changes nothing.
+        job.safe_point()
     if result is None:
         return SUCCEEDED
     if result is False and job.definition.policy.retry_on_false:

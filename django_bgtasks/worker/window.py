@@ -24,6 +24,8 @@ class Window:
     def reset(self) -> None:
         """Take tasks for slow until they have shown otherwise."""
         self._mean = 0.0
+        # Of the latest outcomes. One slow task among quick ones says nothing of those that wait.
+        self._quickest = 0.0
         self._seen = 0
 
     @property
@@ -35,12 +37,17 @@ class Window:
         # A few quick tasks are no proof, so the window grows with the evidence.
         return int(min(enough, 4 * self._seen, _MOST_PREFETCHED))
 
+    def is_overfull(self, waiting: int) -> bool:
+        """Whether tasks have turned so slow that most of those waiting will go stale."""
+        return self.fixed is None and waiting * self._quickest / self.threads > 2 * STALE_AFTER
+
     def observe(self, jobs: Sequence[Job]) -> None:
         if durations := [job.duration for job in jobs if job.duration]:
             mean = sum(durations) / len(durations)
             weight = max(0.2, len(durations) / (len(durations) + min(self._seen, 200)))
             self._mean += weight * (mean - self._mean)
             self._seen += len(durations)
+            self._quickest = min(durations)
 
 
 def refill_threshold(size: int) -> int:

@@ -80,7 +80,7 @@ def test_the_quicker_the_tasks_the_more_are_prefetched():
         sized.observe([SimpleNamespace(duration=duration)] * 1000)
         return sized.prefetched
 
-    assert prefetched_after(0.1) == 0 < prefetched_after(0.01) < 200 < prefetched_after(0.0001)
+    assert prefetched_after(1) == 0 < prefetched_after(0.01) < 200 < prefetched_after(0.0001)
 
 
 def test_instant_tasks_are_claimed_in_large_batches_and_each_keeps_its_result(
@@ -100,7 +100,7 @@ def test_instant_tasks_are_claimed_in_large_batches_and_each_keeps_its_result(
 
 
 def test_slow_tasks_are_claimed_only_for_free_threads(ledger, claim_sizes):
-    enqueue_many(mark.prepare(seconds=0.1) for _ in range(8))
+    enqueue_many(mark.prepare(seconds=0.2) for _ in range(8))
 
     Worker(threads=2, burst=True).run()
 
