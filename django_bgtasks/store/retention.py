@@ -10,7 +10,7 @@ from django.db.transaction import atomic
 
 from django_bgtasks.conf import settings
 from django_bgtasks.status import Status
-from django_bgtasks.store import clock, flow, tables
+from django_bgtasks.store import clock, deleting, flow, tables
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.plans import SHORTEST_KEEP
 from django_bgtasks.store.sql import among, distinct_sql, fetch_by_index
@@ -50,8 +50,8 @@ def delete_rows(ids: Collection[int]) -> int:
         return counts.get(task._meta.label, 0)
     # Django would build an instance of each, which takes five times as long.
     for own in (tables.errors(), tables.progress(), tables.checkpoints(), tables.dependencies()):
-        own.filter(task_id__in=among(ids)).delete()
-    return tasks._raw_delete(tables.alias())
+        deleting.where_in(own, "task_id", ids)
+    return deleting.where_in(tables.tasks(), "id", ids)
 
 
 def _project_keys() -> list[Any]:

@@ -9,10 +9,9 @@ from typing import Any, Self
 from django.db.models import Q
 
 from django_bgtasks.job import Job, Verdict
-from django_bgtasks.store import clock, tables
+from django_bgtasks.store import clock, deleting, tables
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.flow import Locked
-from django_bgtasks.store.sql import among
 from django_bgtasks.store.transactions import BATCH, locking, transactional
 
 # The values of `Tally.period`. A merged attempt is counted once under each of the last three.
@@ -141,7 +140,7 @@ def _merge() -> bool:
     )
     expired = [Q(period=period, start__lt=Now(-kept)) for period, kept in _KEPT_FOR.items()]
     replaced += [row[0] for row in _take(Q(*expired, _connector=Q.OR), 2 * _MERGE_BATCH)]
-    tables.tallies().filter(pk__in=among(replaced)).delete()
+    deleting.where_in(tables.tallies(), "id", replaced)
     return len(fresh) == _MERGE_BATCH
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from django_bgtasks.conf import settings
 from django_bgtasks.job import Outcome, Problem, Verdict
 from django_bgtasks.status import Status
-from django_bgtasks.store import flow, outcomes, tables
+from django_bgtasks.store import deleting, flow, outcomes, tables
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.flow import Locked
 from django_bgtasks.store.outcomes import Failure
@@ -50,7 +50,7 @@ def bury_silent(is_trusted: Callable[[], bool] = lambda: True) -> list[str]:
     silent = list(locking(tables.workers().filter(heartbeat_at__lt=Now(-settings.DEAD_AFTER))))
     if not is_trusted():
         return []
-    tables.workers().filter(pk__in=among(worker.pk for worker in silent)).delete()
+    deleting.where_in(tables.workers(), "id", [worker.pk for worker in silent])
     return [str(worker) for worker in silent]
 
 

@@ -1,0 +1,37 @@
+"""Housekeeping deletes its rows while other rows of the same table are locked."""
+
+import pytest
+from django.db import connection
+
+from django_bgtasks import enqueue_many
+from django_bgtasks.models import Checkpoint, Task
+from django_bgtasks.store import retention
+from django_bgtasks.store.clock import Now
+from tests.holds.callers import uncommitted
+from tests.testapp.tasks.basics import echo
+
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.only_on("mariadb", "mysql")]
+
+
+@pytest.mark.parametrize("count", [3, 1000])
+def test_pruning_does_not_wait_for_a_running_tasks_checkpoint(count):
+    *old, running = ids = enqueue_many(echo.prepare() for _ in range(count + 1))
+    Task.objects.filter(pk__in=old).update(status="succeeded", prune_at=Now(-1.0))
+    Checkpoint.objects.bulk_create(
+        Checkpoint(task_id=task_id, name="step", value="1", updated_at=Now()) for task_id in ids
+    )
+
+    def write_checkpoint():
+        Task.objects.select_for_update().get(pk=running)
+        Checkpoint.objects.filter(task_id=running).update(value="2")
+
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE TABLE bgtasks_task, bgtasks_checkpoint")
+        cursor.execute("SET SESSION innodb_lock_wait_timeout = 1")
+    try:
+        with uncommitted(write_checkpoint):
+            assert retention.prune()[0] == count
+    finally:
+        connection.close()
+
+    assert list(Checkpoint.objects.values_list("task_id", flat=True)) == [running]
