@@ -123,9 +123,7 @@ def outdated(code: Code, rivals: Rivals, *, retry_broken: bool) -> Iterator[list
         elif name not in rivals.any:
             schedules.set_aside(
                 rows.filter(problem=None),
-                f"No running worker knows a task called {name!r}. If it was renamed, add this name "
-                "to its `aliases`. If its module is never imported, list that in "
-                "BGTASKS['IMPORTS']. The schedule goes on once a worker knows it.",
+                f"{registry.unknown_advice(name)} The schedule goes on once a worker knows it.",
             )
 
 
