@@ -1,5 +1,7 @@
 """What a worker does besides its tasks, and how little that costs them."""
 
+from time import monotonic
+
 import pytest
 from django.db import connection, connections
 from django.db.models import Max
@@ -94,7 +96,7 @@ def test_an_idle_worker_polls_without_writing(settings, monkeypatch):
         assert any(is_quiet() for _ in range(10))
 
 
-@on_postgres
+@pytest.mark.only_on(*SERVERS)
 def test_a_worker_prunes_by_itself_and_around_a_row_that_is_locked():
     locked, *_ = enqueue_many(echo.prepare() for _ in range(1_500))
     Task.objects.update(status="succeeded", finished_at=Now(), prune_at=Now(-1.0))
@@ -104,6 +106,21 @@ def test_a_worker_prunes_by_itself_and_around_a_row_that_is_locked():
         wait_until(lambda: Task.objects.count() == 2)
 
     assert set(Task.objects.values_list("pk", flat=True)) == {locked, task.pk}
+
+
+@pytest.mark.once
+def test_an_idle_worker_polls_ever_more_rarely_until_it_finds_work(settings, monkeypatch):
+    settings.BGTASKS = {"IDLE_SLEEP": 0.002, "MAX_IDLE_SLEEP": 3600, "DEAD_AFTER": 3600}
+    polls, ready_queues = [], claims.ready_queues
+    monkeypatch.setattr(claims, "ready_queues", lambda: polls.append(monotonic()) or ready_queues())
+
+    with Worker():
+        # Had work not reset the sleep, the second round would take minutes.
+        for _ in range(2):
+            ended(echo.enqueue())
+            polls.clear()
+            wait_until(lambda: len(polls) >= 8)
+            assert polls[7] - polls[6] > 0.002 * 2**3
 
 
 MIGRATE_BOTH = """

@@ -17,6 +17,7 @@ from tests.testapp.tasks.reliability import bystander, hang
 from tests.testapp.tasks.surroundings import (
     blocked_sync_call,
     fetch,
+    keepalives_at_a_checkpoint,
     keepalives_when_atomic,
     process,
     threads_of_two_queries,
@@ -123,12 +124,12 @@ def test_an_embedded_worker_says_that_it_cannot_force_a_timeout(transactional_db
 
 
 @on_postgres
-def test_both_ends_of_an_atomic_tasks_connection_notice_a_vanished_host(start_worker):
-    task = keepalives_when_atomic.enqueue()
+def test_both_ends_of_a_connection_that_locks_a_task_notice_a_vanished_host(start_worker):
+    tasks = [keepalives_when_atomic.enqueue(), keepalives_at_a_checkpoint.enqueue()]
 
     assert start_worker("--burst", bgtasks={"DEAD_AFTER": 21}).wait() == 0
 
-    assert ended(task).result == (7, 7)
+    assert [ended(task).result for task in tasks] == [(7, 7)] * 2
 
 
 POOLED = """
