@@ -83,6 +83,17 @@ def test_the_quicker_the_tasks_the_more_are_prefetched():
     assert prefetched_after(1) == 0 < prefetched_after(0.01) < 200 < prefetched_after(0.0001)
 
 
+def test_a_full_window_goes_back_once_all_tasks_are_slow_and_not_for_one():
+    sized = window.Window(Config.of("a test"))
+    quick, slow = SimpleNamespace(duration=0.00001), SimpleNamespace(duration=5)
+
+    sized.observe([quick] * 10 + [slow])
+    assert not sized.is_overfull(4000)
+    sized.observe([slow] * 2)
+    assert sized.is_overfull(4000)
+    assert not sized.is_overfull(0)
+
+
 def test_instant_tasks_are_claimed_in_large_batches_and_each_keeps_its_result(
     claim_sizes, monkeypatch
 ):
