@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from django_bgtasks.store import limits, tables, wakeups
+from django_bgtasks.store import deleting, limits, tables, wakeups
 from django_bgtasks.store.clock import now_sql, until_sql
 from django_bgtasks.store.limits import Nudge
 from django_bgtasks.store.sql import batches, execute, fetch, for_update, id_list, marks, tasks_by
@@ -37,7 +37,7 @@ def _admit(name: str) -> int:
     if not nudges:
         return 0
     keys = list({key for _, key, *_ in nudges})
-    _delete("bgtasks_limit_nudge", [nudge[0] for nudge in nudges] + _reminders_of(keys))
+    deleting.by_id("bgtasks_limit_nudge", [nudge[0] for nudge in nudges] + _reminders_of(keys))
     if stated := [nudge for nudge in nudges if any(nudge[2:])]:
         allowance = _restate(name, allowance, Allowance(*max(stated)[2:]))
 
@@ -110,7 +110,7 @@ def _recent_starts(keys: list[str], period: float) -> dict[str, tuple[int, float
     vendor = tables.connection().vendor
     starts = f"FROM bgtasks_limit_start WHERE {_key()} IN ({marks(keys)})"
     old = fetch(f"SELECT id {starts} AND at <= {now_sql(vendor, '%s')}", [*keys, -period])
-    _delete("bgtasks_limit_start", [start_id for (start_id,) in old])
+    deleting.by_id("bgtasks_limit_start", [start_id for (start_id,) in old])
     sql = f"SELECT {_key()}, COUNT(*), {until_sql(vendor, 'MIN(at)')} {starts} GROUP BY {_key()}"
     return {key: (count, float(oldest) + period) for key, count, oldest in fetch(sql, keys)}
 
@@ -143,12 +143,6 @@ def _make_ready(ids: list[int]) -> dict[int, str]:
 def _reminders_of(keys: list[str]) -> list[int]:
     sql = f"SELECT id FROM bgtasks_limit_nudge WHERE is_reminder = %s AND {_key()} IN ({{}})"
     return [nudge_id for (nudge_id,) in fetch(sql.format(marks(keys)), [True, *keys])]
-
-
-def _delete(table: str, ids: list[int]) -> None:
-    # By id, as on MySQL any other DELETE may wait for a row that a caller has yet to commit.
-    if ids:
-        execute(f"DELETE FROM {table} WHERE id IN ({id_list(ids)})")
 
 
 def _due_nudges(condition: str = "") -> str:

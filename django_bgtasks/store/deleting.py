@@ -15,15 +15,25 @@ _ON_MYSQL = """
     STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON {table}.{key} = given.id"""
 
 
-def where_in(rows: "QuerySet[Any]", column: str, ids: Collection[int]) -> int:
-    """Delete from a whole table, with no signal or cascade. Return how many rows went."""
+def by_id(table: str, ids: Collection[int], key: str = "id") -> int:
+    """Delete by primary key, with no signal or cascade. Return how many rows went."""
+    if not ids:
+        return 0
     db = tables.connection()
+    with db.cursor() as cursor:
+        if db.vendor == "mysql":
+            cursor.execute(_ON_MYSQL.format(table=table, key=key), [f"[{id_list(ids)}]"])
+        else:
+            cursor.execute(f"DELETE FROM {table} WHERE {key} IN ({id_list(ids)})")
+        return int(cursor.rowcount)
+
+
+def where_in(rows: "QuerySet[Any]", column: str, ids: Collection[int]) -> int:
+    """Like `by_id`, for the rows of a whole table whose `column` is among `ids`."""
+    db, meta = tables.connection(), rows.model._meta
+    if column == meta.pk.column:
+        return by_id(meta.db_table, ids, column)
     matching = rows.filter(**{f"{column}__in": among(ids)})
     if db.vendor != "mysql":
         return matching._raw_delete(db.alias)
-    table, key = rows.model._meta.db_table, rows.model._meta.pk.column
-    if not (keys := ids if column == key else list(matching.values_list(key, flat=True))):
-        return 0
-    with db.cursor() as cursor:
-        cursor.execute(_ON_MYSQL.format(table=table, key=key), [f"[{id_list(keys)}]"])
-        return int(cursor.rowcount)
+    return by_id(meta.db_table, list(matching.values_list("pk", flat=True)), meta.pk.column)

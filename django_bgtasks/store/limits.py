@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from django_bgtasks.calls import Call
 from django_bgtasks.job import storable
 from django_bgtasks.status import Status, WaitingFor
-from django_bgtasks.store import tables, wakeups
+from django_bgtasks.store import deleting, tables, wakeups
 from django_bgtasks.store.clock import Now, now_sql
-from django_bgtasks.store.sql import among, batches, execute, id_list
+from django_bgtasks.store.sql import batches, execute, id_list
 from django_bgtasks.store.transactions import BATCH
 
 if TYPE_CHECKING:
@@ -91,12 +91,11 @@ def refund_starts(unbegun: "Iterable[Locked]") -> None:
     for row in unbegun:
         if row.limit_key is not None and row.claim is not None:
             starts = tables.starts().filter(key=row.limit_key, task_id=row.id, claim=row.claim)
-            tables.starts().filter(pk__in=list(starts.values_list("pk", flat=True))).delete()
+            deleting.by_id("bgtasks_limit_start", list(starts.values_list("pk", flat=True)))
 
 
 def forget_old_starts() -> None:
     """Admission does this for the keys that it looks at. This is for keys that went quiet."""
     for name, seconds in tables.limits().values_list("name", "rate_seconds"):
         old = tables.starts().filter(name=name, at__lt=Now(-(seconds or 0.0)))
-        if ids := list(old.values_list("pk", flat=True)[: 20 * BATCH]):
-            tables.starts().filter(pk__in=among(ids)).delete()
+        deleting.by_id("bgtasks_limit_start", list(old.values_list("pk", flat=True)[: 20 * BATCH]))
