@@ -7,16 +7,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from django.db.models import CharField, F, QuerySet
+from django.db.models import CharField, F
 
 from django_bgtasks import codec
 from django_bgtasks.calls import Call, Terms
 from django_bgtasks.job import Problem
 from django_bgtasks.status import DependencyState, Status, WaitingFor
 from django_bgtasks.store import enqueuing, limits, tables, wakeups
-from django_bgtasks.store.clock import Now, SecondsUntil
-from django_bgtasks.store.sql import among, by_id
-from django_bgtasks.store.transactions import locking
+from django_bgtasks.store.clock import Now, until_sql
+from django_bgtasks.store.sql import among, by_id, fetch, for_update, id_list, tasks_by
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
@@ -42,17 +41,17 @@ class Locked(NamedTuple):
     unknown_in: float | None
 
 
-def lock(
-    tasks: "QuerySet[Task] | Iterable[int]", *, limit: int | None = None, wait: bool = False
-) -> list[Locked]:
-    """Lock tasks, or ids, and read them. Unless told to `wait`, pass over what others hold."""
-    if not isinstance(tasks, QuerySet):
-        # One order for all who wait, so that they cannot deadlock.
-        tasks = tables.tasks().filter(pk__in=among(tasks)).order_by("pk")
-    columns: list[Any] = [*Locked._fields[:-2], *map(SecondsUntil, ("run_after", "unknown_since"))]
-    return list(
-        map(Locked._make, locking(tasks, skip_locked=not wait).values_list(*columns)[:limit])
-    )
+def lock(ids: Collection[int], *, wait: bool = False) -> list[Locked]:
+    """Lock tasks and read them. Unless told to `wait`, pass over what others hold."""
+    if not ids:
+        return []
+    vendor = tables.connection().vendor
+    times = [until_sql(vendor, column) for column in ("run_after", "unknown_since")]
+    # One order for all who wait, so that they cannot deadlock.
+    sql = f"""
+        SELECT {", ".join([*Locked._fields[:-2], *times])} FROM {tasks_by("PRIMARY")}
+        WHERE id IN ({id_list(ids)}) ORDER BY id {for_update(skip_locked=not wait)}"""
+    return list(map(Locked._make, fetch(sql)))
 
 
 def send_on(rows: Collection[Locked], *, later: bool = False, **changes: Any) -> None:

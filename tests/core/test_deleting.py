@@ -1,4 +1,4 @@
-"""Housekeeping deletes its rows while other rows of the same table are locked."""
+"""On MySQL, a change to many rows does not wait for the locks on other rows."""
 
 import pytest
 from django.db import connection
@@ -35,3 +35,16 @@ def test_pruning_does_not_wait_for_a_running_tasks_checkpoint(count):
         connection.close()
 
     assert list(Checkpoint.objects.values_list("task_id", flat=True)) == [running]
+
+
+def test_cancelling_most_of_the_table_does_not_wait_for_the_rest():
+    *unwanted, locked = enqueue_many(echo.prepare() for _ in range(1000))
+
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE TABLE bgtasks_task")
+        cursor.execute("SET SESSION innodb_lock_wait_timeout = 1")
+    try:
+        with uncommitted(lambda: Task.objects.select_for_update().get(pk=locked)):
+            assert Task.objects.filter(pk__in=unwanted).cancel() == 999
+    finally:
+        connection.close()
