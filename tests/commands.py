@@ -11,6 +11,8 @@ from django.db import connections
 from tests.processes import ROOT, Process
 from tests.waiting import DEADLINE
 
+DJANGO = (sys.executable, "-m", "django")
+
 
 class Commands:
     """Every method takes these overrides for the new process:
@@ -19,11 +21,14 @@ class Commands:
     database: keys to lay over the default database, such as `{"PORT": proxy.port}`
     settings: any other settings, each replaced whole
     env:      environment variables
+
+    A management command is forked from `template`, if there is one and no `env` is given.
     """
 
-    def __init__(self, directory, base_environment):
+    def __init__(self, directory, base_environment, template=None):
         self.directory = directory
         self.base_environment = base_environment
+        self.template = template
         self.started = []
         self._numbers = itertools.count(1)
 
@@ -40,28 +45,37 @@ class Commands:
         path.write_bytes(pickle.dumps(overrides))
         return {**self.base_environment, "BGTASKS_TEST_SETTINGS": str(path), **(env or {})}
 
-    def start_program(self, *command, **overrides):
+    def start_program(self, *command, popen=subprocess.Popen, **overrides):
         """Start any program, and return its `Process`."""
         log_path = self.directory / f"process-{next(self._numbers)}.log"
-        process = Process(command, log_path, env=self.environment(**overrides))
+        process = Process(command, log_path, env=self.environment(**overrides), popen=popen)
         self.started.append(process)
         return process
 
     def start(self, *arguments, **overrides):
         """Start a management command, and return its `Process`."""
-        return self.start_program(sys.executable, "-m", "django", *arguments, **overrides)
+        return self.start_program(*DJANGO, *arguments, popen=self._popen(overrides), **overrides)
 
     def run(self, *arguments, input="", **overrides):
         """Run a management command to its end, and return the `CompletedProcess`."""
-        return subprocess.run(
-            [sys.executable, "-m", "django", *map(str, arguments)],
+        with self._popen(overrides)(
+            [*DJANGO, *map(str, arguments)],
             env=self.environment(**overrides),
             cwd=ROOT,
-            input=input,
-            capture_output=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
-            timeout=DEADLINE,
-        )
+        ) as process:
+            try:
+                output = process.communicate(input, DEADLINE)
+            finally:
+                process.kill()
+        return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+    def _popen(self, overrides):
+        # Python reads variables of its own, such as PYTHONPATH, only as it starts.
+        return self.template.popen if self.template and "env" not in overrides else subprocess.Popen
 
     def close(self):
         for process in self.started:

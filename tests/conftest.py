@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from functools import partial
 
 import pytest
@@ -9,10 +10,11 @@ from django.conf import settings
 from django.db import connections
 from django.test import TransactionTestCase
 
+from tests import forking
 from tests.commands import Commands
 from tests.emptying import empty
 from tests.ledger import PATH_VARIABLE, Ledger
-from tests.processes import PYTHONPATH
+from tests.processes import PYTHONPATH, Process
 from tests.proxy import Proxy
 from tests.servers import SERVERS, NotInstalled, PgBouncer, find_program
 from tests.waiting import DEADLINE
@@ -29,6 +31,12 @@ def pytest_addoption(parser):
         "--require-all",
         action="store_true",
         help="Fail, rather than skip, a test that needs a program which is not installed.",
+    )
+    parser.addoption(
+        "--no-forks",
+        action="store_true",
+        default=sys.platform != "linux",
+        help="Start every command afresh, rather than fork it from a Python that has its imports.",
     )
 
 
@@ -143,10 +151,26 @@ def ledger(tmp_path, monkeypatch):
     return Ledger(path)
 
 
+@pytest.fixture(scope="session")
+def fork_template(tmp_path_factory):
+    link, theirs = forking.link_pair()
+    backend = f"{settings.DATABASES['default']['ENGINE']}.base"
+    command = [sys.executable, "-m", forking.__name__, theirs.fileno(), backend]
+    log_path = tmp_path_factory.mktemp("template") / "log"
+    # Should an import ever read the settings, it fails rather than fix them for every fork.
+    env = {"DJANGO_SETTINGS_MODULE": ""}
+    with link, Process(command, log_path, env=env, pass_fds=[theirs.fileno()]):
+        theirs.close()
+        yield forking.Template(link)
+
+
 @pytest.fixture
-def commands(transactional_db, ledger, tmp_path):
+def commands(request, transactional_db, ledger, tmp_path):
     """Starts processes on the test's databases, and kills what is left of them afterwards."""
-    commands = Commands(tmp_path, dict(os.environ))
+    # The `once` tests take no short cut, so a start from nothing is tested too.
+    afresh = request.config.option.no_forks or request.node.get_closest_marker("once")
+    template = None if afresh else request.getfixturevalue("fork_template")
+    commands = Commands(tmp_path, dict(os.environ), template)
     yield commands
     commands.close()
 

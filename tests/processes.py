@@ -9,6 +9,7 @@ from signal import SIGKILL, SIGSTOP, SIGTERM
 
 import psutil
 
+from tests.forking import NAME as TEMPLATE
 from tests.waiting import DEADLINE, wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,10 +29,10 @@ def is_alive(process):
 class Process:
     """A command in a process group of its own, with stdout and stderr in one log file."""
 
-    def __init__(self, command, log_path, *, env=None, cwd=ROOT, **popen_options):
+    def __init__(self, command, log_path, *, env=None, cwd=ROOT, popen=subprocess.Popen, **options):
         self.log_path = Path(log_path)
         with self.log_path.open("ab") as log:
-            self.popen = subprocess.Popen(
+            self.popen = popen(
                 [str(part) for part in command],
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
                 cwd=cwd,
@@ -39,7 +40,7 @@ class Process:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                **popen_options,
+                **options,
             )
         self.pid = self.popen.pid
         self._process = psutil.Process(self.pid)
@@ -75,12 +76,12 @@ class Process:
         return []
 
     def children(self):
-        """Return the living direct children, oldest first, less multiprocessing's own helper."""
+        """Return the living direct children, oldest first, less the helpers that start them."""
         found = []
         for process in self.descendants():
             with suppress(psutil.NoSuchProcess):
                 is_helper = "resource_tracker" in " ".join(process.cmdline())
-                if process.ppid() == self.pid and not is_helper:
+                if process.ppid() == self.pid and not is_helper and process.name() != TEMPLATE:
                     found.append((process.create_time(), process.pid, process))
         return [process for *_, process in sorted(found)]
 

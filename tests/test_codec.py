@@ -115,6 +115,7 @@ def nested(wrap, depth):
     return value
 
 
+@pytest.mark.once
 @seeded
 @given(values)
 def test_any_value_comes_back_as_it_went_in(value):
@@ -127,6 +128,7 @@ def test_any_value_comes_back_as_it_went_in(value):
     assert not {"\n", "\r", "\0"} & set(text)
 
 
+@pytest.mark.once
 @seeded
 @given(st.lists(hashables, max_size=3), st.dictionaries(st.sampled_from(["a", "é", "$t"]), scalars))
 def test_any_call_comes_back_as_it_went_in(args, kwargs):
@@ -150,6 +152,7 @@ AWKWARD = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("case", AWKWARD)
 def test_awkward_values_come_back_as_they_went_in(case):
     value = AWKWARD[case]
@@ -179,6 +182,7 @@ def test_html_decoded_for_display_is_escaped():
     assert encode(shown) == encode(mark_safe("<b>"))
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("value", "message"),
     [
@@ -222,6 +226,7 @@ def test_the_size_limit_counts_stored_bytes_exactly(settings, character):
     assert refusal.value.argument == 1
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "build",
     [
@@ -239,6 +244,7 @@ def test_huge_values_are_refused_before_they_are_written_out(build, function):
         function(build())
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: (v,), lambda v: {1: v}, Box])
 def test_values_nest_to_the_stated_depth_and_no_further(wrap):
     text = encode(nested(wrap, MAX_DEPTH))
@@ -352,6 +358,7 @@ def test_different_values_have_different_fingerprints():
     assert len({fingerprint(value) for value in different}) == len(different)
 
 
+@pytest.mark.once
 def test_a_fingerprint_is_the_same_in_another_process():
     script = (
         "from django.conf import settings; settings.configure()\n"
@@ -400,6 +407,7 @@ def test_damaged_text_raises_nothing_but_undecodable(text, fetch):
             assert type(error) is Undecodable  # noqa: PT017
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "text",
     [

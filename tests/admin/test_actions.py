@@ -152,6 +152,7 @@ def test_a_queue_is_paused_and_resumed_once_however_often_the_button_is_pressed(
     assert operator.open(LogEntry.objects.first().get_admin_url()).path == ROOT + "queue/"
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "tampering",
     [{"as_of": "soon"}, {"task": "x"}, {"all": 1, "filters": "staus=failed"}],
@@ -180,6 +181,7 @@ BUTTONS = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("granted", BUTTONS)
 def test_each_action_has_a_permission_of_its_own(granted):
     task = add_task("failed")
@@ -256,6 +258,7 @@ def test_corrections_follow_the_annotations_and_move_the_task_to_its_new_limit(o
     assert run_tasks() == 1
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("typing", "problem"),
     [

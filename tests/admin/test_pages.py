@@ -84,6 +84,7 @@ def test_the_list_filters_as_typed_and_pages_on(operator, monkeypatch):
     assert [*first.boxes, *operator.open("task/" + older).boxes] == [t.pk for t in wanted[::-1]]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("query", "problem"),
     [
@@ -192,6 +193,7 @@ def test_awkward_arguments_still_give_a_page(operator, payload, shown):
     assert shown in operator.task(add_task("failed", payload=payload)).text
 
 
+@pytest.mark.once
 def test_text_from_tasks_stays_text_on_every_page(operator):
     evil = '"><x-evil>'
     texts = dict.fromkeys(["name", "title", "description", "ref", "error_type", "queue_name"], evil)

@@ -58,6 +58,7 @@ def test_times_are_shown_in_the_projects_zone(settings, use_tz):
     assert " h " not in text.partition("Timeline")[2]
 
 
+@pytest.mark.once
 @pytest.mark.urls("tests.admin.strict_site")
 def test_a_site_of_the_projects_own_links_only_to_itself():
     pages = repair_a_task(Visitor(root="/operations/django_bgtasks/"))
@@ -65,6 +66,7 @@ def test_a_site_of_the_projects_own_links_only_to_itself():
     assert not [page.path for page in pages if '"/admin/' in page.html]
 
 
+@pytest.mark.once
 def test_a_locale_formats_figures_but_never_ids_or_geometry(settings, operator):
     settings.LANGUAGE_CODE, settings.USE_THOUSAND_SEPARATOR = "de", True
     worker = add_worker(id=7_654_321)

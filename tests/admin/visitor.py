@@ -1,5 +1,6 @@
 """Uses the admin as a browser without scripts would: it posts only what a page's forms hold."""
 
+from functools import cached_property
 from html import unescape
 from html.parser import HTMLParser
 from itertools import count
@@ -17,10 +18,13 @@ class Page(HTMLParser):
         super().__init__()
         self.visitor, self.status = visitor, response.status_code
         self.path, self.html = response.request["PATH_INFO"], response.content.decode()
-        self.text = " ".join(unescape(strip_tags(self.html)).split())
         self.links, self.buttons, self.boxes, self.fields = [], [], {}, {}
         self._form = self._open = None
         self.feed(self.html)
+
+    @cached_property
+    def text(self):
+        return " ".join(unescape(strip_tags(self.html)).split())
 
     def handle_starttag(self, tag, attrs):
         attrs = dict(attrs)

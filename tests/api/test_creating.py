@@ -70,6 +70,7 @@ def test_arguments_are_converted_and_shown_as_they_were_sent(api):
     }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("changes", "field", "reason"),
     [

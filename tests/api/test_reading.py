@@ -107,6 +107,7 @@ def test_a_short_list_can_be_sorted_by_any_ordering(api, monkeypatch):
     assert "Narrow the list" in api.get("tasks?ordering=priority").json()["ordering"][0]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "query",
     [

@@ -27,6 +27,7 @@ def statuses():
     return list(Task.objects.order_by("id").values_list("status", flat=True))
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "words",
     [
@@ -58,6 +59,7 @@ def test_enqueue_takes_the_options_of_using(bgtasks):
     assert twins[0]["id"] == twins[1]["id"]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("words", "reason"),
     [

@@ -31,6 +31,8 @@ def rows_read(server):
 
 @pytest.mark.only_on(*SERVERS)
 def test_a_worker_reads_no_finished_or_future_task(start_worker, database_server):
+    if connection.vendor == "postgresql" and connection.get_database_version() < (15,):
+        pytest.skip("Before PostgreSQL 15, the counts arrive at no certain time.")
     enqueue_many(echo.using(run_after=3600).prepare() for _ in range(2 * HISTORY))
     middle = Task.objects.earliest("pk").pk + HISTORY
     Task.objects.filter(pk__lt=middle).update(

@@ -62,6 +62,7 @@ def test_the_form_converts_arguments_and_reads_times_in_the_schedules_zone(admin
     assert schedule.next_run_at == datetime(2090, 1, 1, tzinfo=UTC)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("fields", "field", "cause"),
     [
@@ -80,17 +81,24 @@ def test_the_form_converts_arguments_and_reads_times_in_the_schedules_zone(admin
         ({"args": "\0"}, "args", "Null"),
         ({"options": "[]"}, "options", "object"),
         ({"options": '{"priority": 999}'}, "options", "-100 to 100"),
-        ({"name": " taken "}, "name", "already exists"),
         ({"max_runs": "0"}, "max_runs", "whole number"),
     ],
 )
 def test_each_mistake_gets_one_message_at_its_field(admin_client, report, fields, field, cause):
-    make("taken")
-
     errors = save(admin_client, **{"cron": "@daily"} | fields)
 
     assert list(errors) == [field]
     assert cause in errors[field][0]
+    assert not Schedule.objects.exists()
+
+
+def test_a_name_that_is_taken_gets_one_message(admin_client):
+    make("taken")
+
+    errors = save(admin_client, name=" taken ", cron="@daily")
+
+    assert list(errors) == ["name"]
+    assert "already exists" in errors["name"][0]
     assert Schedule.objects.count() == 1
 
 

@@ -65,6 +65,7 @@ WAYS_IN = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("bad", "field", "cause"), BAD, ids=[cause for *_, cause in BAD])
 def test_a_bad_schedule_is_refused_on_every_way_in(bad, field, cause):
     schedule = make(cron="@daily")
