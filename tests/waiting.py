@@ -7,7 +7,7 @@ import time
 DEADLINE = 60
 
 
-def wait_until(condition, timeout=DEADLINE, *, interval=0.02):
+def wait_until(condition, timeout=DEADLINE, *, interval=0.04):
     """Return the first true value of `condition()`, or fail after `timeout` seconds."""
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout

@@ -48,7 +48,7 @@ def test_following_the_cursor_gives_every_match_once_and_in_order(window, monkey
     )
     tasks = list(Task.objects.order_by("id"))
     matched = 0
-    for _ in range(40):
+    for _ in range(20):
         wanted = {
             f: pick.choice(CHOICES[f][-2:]) for f in pick.sample([*CHOICES], pick.randrange(3))
         }

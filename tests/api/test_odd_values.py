@@ -3,6 +3,7 @@
 from urllib.parse import quote
 
 import pytest
+from django.db import transaction
 
 from django_bgtasks import options, selection
 from django_bgtasks.api.schedules import DEFAULTS
@@ -41,10 +42,11 @@ def test_in_an_argument(api, parameter):
 
 @pytest.mark.parametrize("field", DEFAULTS)
 def test_in_a_schedule(api, field):
+    row = Schedule.objects.create(name="x", task_name="anything", every=60)
     for text in ODD:
-        row = Schedule.objects.create(name="x", task_name="anything", every=60)
-        assert_is_no_fault(api.patch(f"schedules/{row.pk}", body_of({field: text})))
-        row.delete()
+        with transaction.atomic():
+            assert_is_no_fault(api.patch(f"schedules/{row.pk}", body_of({field: text})))
+            transaction.set_rollback(True)
 
 
 @pytest.mark.parametrize("name", [*selection.FILTERS, "cursor"])

@@ -24,7 +24,8 @@ FOREVER = 600
 SLEEPER = [sys.executable, "-S", "-c", f"import time; time.sleep({FOREVER})"]
 SLOW_QUERY = {
     "postgresql": f"SELECT pg_sleep({FOREVER})",
-    "mysql": f"SELECT 1 FROM (SELECT 1) AS one WHERE SLEEP({FOREVER}) = 0",
+    # A SLEEP of a constant ends without an error when MySQL 9 kills it.
+    "mysql": f"SELECT 1 FROM (SELECT {FOREVER} AS n UNION SELECT 601) AS two WHERE SLEEP(n) = 0",
     "sqlite": "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n",
 }
 
