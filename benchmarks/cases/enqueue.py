@@ -28,6 +28,7 @@ def time_enqueuing(trial, enqueue):
     "Bulk enqueue",
     [
         Entry("bgtasks", 150_000, call_size=5_000),
+        Entry("bgtasks", 150_000, call_size=50_000),
         Entry("bare", 150_000, call_size=5_000),
         Entry("pgqueuer", 40_000, call_size=5_000),
         Entry("pgqueuer", 40_000, call_size=1_000),

@@ -15,14 +15,14 @@ from django_bgtasks.store.plans import (
     with_instants,
 )
 
-_FIRST_ROWS = 500
+_FIRST_ROWS = 1000
 CHUNK_ROWS = 5000
 # Escaped, and at four bytes a character, this still fits MariaDB's default packet of 16 MB.
 _CHUNK_CHARACTERS = 2_000_000
 
 
 class Chunks:
-    """The calls in lists. The first are short, so that the database soon has work to do."""
+    """The calls in lists. The first is short, so that the database soon has work to do."""
 
     def __init__(self, calls: Iterable[Call]) -> None:
         self._calls = iter(calls)
@@ -53,8 +53,8 @@ class Chunks:
             if characters > _CHUNK_CHARACTERS:
                 return
         self.may_have_more = len(self._next) == self._rows
-        # Preparing a call takes about a third as long as storing it.
-        self._rows = min(3 * self._rows, CHUNK_ROWS)
+        # Preparing a call takes about a quarter as long as storing it.
+        self._rows = min(4 * self._rows, CHUNK_ROWS)
 
 
 def insert(

@@ -76,7 +76,9 @@ def claim(request: Request) -> Batch:
     if vendor == "postgresql" and request.choose is None:
         rows, needs_care = postgres.claim(where, _job_columns(vendor), params)
     else:
-        rows, needs_care = _claim_chosen(request, where, params)
+        ids, needs_care = _claim_chosen(request, where, params)
+        # Read after the commit, which on SQLite frees the one lock for the recorder.
+        rows = _read_jobs(ids, held.token) if ids else []
     rows.sort()
     return Batch([Job(held, *row) for row in rows], needs_care)
 
@@ -130,7 +132,7 @@ def _job_columns(vendor: str) -> list[str]:
 
 
 @transactional
-def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple[list[Any], bool]:
+def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple[list[int], bool]:
     db = tables.connection()
     head = _lock_head(where, params)
     needs_care = any(candidate.never_prefetch for candidate in head)
@@ -150,8 +152,13 @@ def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple
         started_at=clock.Now(),
     )
     limits.log_starts([each.id for each in chosen if each.limit_key], request.start_margin)
-    columns = ", ".join(_job_columns(db.vendor))
-    return fetch(f"SELECT {columns} FROM bgtasks_task WHERE id IN ({id_list(ids)})"), needs_care
+    return ids, needs_care
+
+
+def _read_jobs(ids: list[int], token: int) -> list[Any]:
+    columns = ", ".join(_job_columns(tables.connection().vendor))
+    mine = f"id IN ({id_list(ids)}) AND claim = %s"
+    return fetch(f"SELECT {columns} FROM {tasks_by('PRIMARY')} WHERE {mine}", [token])
 
 
 def _lock_head(where: str, params: dict[str, Any]) -> list[Candidate]:

@@ -1,7 +1,7 @@
 """Short transactions that behave the same on every database."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,6 +18,8 @@ Rows = TypeVar("Rows", bound="QuerySet[Any, Any]")
 # Rows in one transaction: few enough that nothing waits long on their locks.
 BATCH = 1000
 _DEADLOCK_TRIES = 10
+# A key in the settings of a worker's private connections: a lock that they take turns by.
+TURNS = "BGTASKS_TURNS"
 
 
 @contextmanager
@@ -44,7 +46,7 @@ def transaction() -> Iterator[None]:
     """A write transaction in which each statement sees what others have committed."""
     db = tables.connection()
     on_begin = _on_begin(db) if db.get_autocommit() else ""
-    with write_transaction():
+    with db.settings_dict.get(TURNS) or nullcontext(), write_transaction():
         if on_begin:
             with db.cursor() as cursor:
                 cursor.execute(on_begin)

@@ -3,6 +3,7 @@
 import copy
 import math
 import socket
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,10 @@ from django_bgtasks.store import tables
 from django_bgtasks.store.keepalives import usual_patience
 from django_bgtasks.store.sessions import OWN_TUNING
 from django_bgtasks.store.sql import USE_INDEXES
+from django_bgtasks.store.transactions import TURNS
+
+# SQLite sleeps between its tries for the write lock, which then lies idle. This wakes at once.
+_sqlite_turns = threading.RLock()
 
 
 def timeouts(db: Any, patience: float) -> dict[str, int]:
@@ -56,6 +61,8 @@ def open_private(alias: str, patience: float) -> Any:
         idle = f"SET SESSION wait_timeout = {4 * seconds}"
         given = options.get("init_command", "").rstrip("; \n")
         options["init_command"] = f"{given}; {idle}" if given else idle
+    elif db.vendor == "sqlite":
+        config[TURNS] = _sqlite_turns
     return db
 
 

@@ -43,7 +43,7 @@ def test_a_savepoint_that_the_stream_rolls_back_takes_no_task_with_it():
 @pytest.mark.only_on("postgres")
 def test_a_refused_insert_is_reported_and_not_the_query_that_it_spoils():
     connection.cursor().execute("ALTER TABLE bgtasks_task ADD CONSTRAINT low CHECK (priority < 5)")
-    calls = (echo.using(priority=9).prepare(n > 499 and Note.objects.count()) for n in range(600))
+    calls = (echo.using(priority=9).prepare(n > 999 and Note.objects.count()) for n in range(1_100))
 
     with pytest.raises(DatabaseError, match='violates check constraint "low"'):
         enqueue_many(calls)
