@@ -55,7 +55,14 @@ TARGETS = [
     ),
     Target("orm", "Drain ORM inserts, against the fastest peer", PEERS, 1.75),
     Target("orm", "Drain ORM inserts, against the same loop with no queue", BASELINE, 0.88),
-    Target("bulk", "Bulk enqueue, against the fastest peer", PEERS, 3),
+    Target("bulk", "Bulk enqueue in calls of 5,000, against the fastest peer", PEERS, 3),
+    Target(
+        "bulk",
+        "Bulk enqueue in calls of 50,000, against the fastest peer",
+        PEERS,
+        3,
+        options={"call_size": 50_000},
+    ),
     Target("single", "Single enqueue, against the fastest database peer", DATABASE, 1.15),
     Target("single", "Single enqueue, against a bare INSERT", BASELINE, 0.9),
     Target(

@@ -23,6 +23,8 @@ def run_suite(database, pytest_arguments, passes):
     """Return pytest's exit code and the seconds taken. Among others, a pass prints at its end."""
     # More than the cores, as many tests mostly wait.
     processes = min(max(2, 2 * (os.cpu_count() or 1) // passes), 8)
+    # SQLite's pass also has the tests that need no server.
+    processes += database == "sqlite"
     # A file stays in one process, so that its site, browser or wheel is set up once.
     parallel = [f"--numprocesses={processes}", "--dist=loadfile"]
     started = time.monotonic()

@@ -132,7 +132,7 @@ class Executor:
             else:
                 job = self._waiting.get()
             if job is None:
-                return slate.close()
+                return slate.leave()
             try:
                 if not slate.lost_database and self.begin(job, slot):
                     fresh_context().run(run, job, tidy)

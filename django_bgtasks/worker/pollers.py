@@ -143,7 +143,7 @@ class Copy(Loop):
     def _call(self) -> bool:
         if self._slate is None:
             self._slate = Slate()
-            self._cleanup.callback(self._slate.close)
+            self._cleanup.callback(self._slate.leave)
         self._slate.prepare()
         try:
             if self._poll is None:

@@ -47,6 +47,7 @@ class Slate:
         self.lost_database = False
         self.is_connected = False
         self._test_at = 0.0
+        self._configured = {db: db.settings_dict for db in self.connections}
         for db in self.connections:
             options = timeouts(db, usual_patience()) | db.settings_dict["OPTIONS"]
             db.settings_dict = db.settings_dict | {"OPTIONS": options}
@@ -86,6 +87,12 @@ class Slate:
         self.is_connected = False
         for db in self.connections:
             self._close(db)
+
+    def leave(self) -> None:
+        """With one thread, that is the caller's, which gets its connections back as they were."""
+        self.close()
+        for db, configured in self._configured.items():
+            db.settings_dict = configured
 
     def _tidy(self, db: Any) -> bool:
         self.is_connected = True

@@ -9,6 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.db import connection
 from django.http import HttpResponse
 from django.urls import path
 
@@ -59,6 +60,13 @@ def test_run_returns_at_the_end_of_a_burst():
     Worker(burst=True, threads=1).run()
 
     assert task.join(0).status == "succeeded"
+
+
+@pytest.mark.only_on("postgres")
+def test_a_worker_on_the_callers_thread_leaves_its_connection_as_configured():
+    Worker(threads=1, burst=True).run()
+
+    assert "keepalives_idle" not in connection.settings_dict["OPTIONS"]
 
 
 def test_a_worker_is_an_async_context_manager():
