@@ -52,6 +52,8 @@ class Request:
     # Resume from here, so as not to walk the dead index entries that an old snapshot keeps.
     after: Position | None = None
     only_id: int | None = None
+    # Whether to take nothing while several other such claims are under way.
+    gives_way: bool = False
     # Picks from the first `limit` tasks. By default, all up to the first that is never prefetched.
     choose: Callable[[list[Candidate]], list[Candidate]] | None = None
     # A rate-limited task must begin within this many seconds of `Claim.at`.
@@ -74,7 +76,9 @@ def claim(request: Request) -> Batch:
     }
     where = _conditions(request, vendor)
     if vendor == "postgresql" and request.choose is None:
-        rows, needs_care = postgres.claim(where, _job_columns(vendor), params)
+        rows, needs_care = postgres.claim(
+            where, _job_columns(vendor), params, gives_way=request.gives_way
+        )
     else:
         ids, needs_care = _claim_chosen(request, where, params)
         # Read after the commit, which on SQLite frees the one lock for the recorder.

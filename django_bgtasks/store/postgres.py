@@ -6,6 +6,7 @@ Whatever these statements pass over takes the general path, which every database
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
+from zlib import crc32
 
 import msgspec
 from django.db import OperationalError
@@ -35,6 +36,12 @@ _CLAIM = """
     UNION ALL
     SELECT {nulls} FROM head WHERE stop IS NOT NULL"""
 
+# A claim walks the rows of all others that are under way, so a crowd of large ones would spend
+# the server on that. Only four run at once for a queue. The rest find nothing, and come back later.
+_HAS_A_LANE = """EXISTS (
+    SELECT FROM generate_series(1, 4) AS lane WHERE pg_try_advisory_xact_lock(%(lanes)s, lane)
+)"""
+
 _SUCCEED = """
     WITH ended AS (
         UPDATE bgtasks_task
@@ -43,6 +50,9 @@ _SUCCEED = """
             prune_at = statement_timestamp() + keep * interval '1 second'
         WHERE id = ANY(%(ids)s::bigint[]) AND claim = {token}
           AND NOT has_dependants AND limit_key IS NULL
+          AND (SELECT set_config(
+              'lock_timeout', coalesce(%(patience)s, current_setting('lock_timeout')), true
+          )) IS NOT NULL
         RETURNING id
     )
     SELECT array_to_json(array_agg(id))::text FROM ended"""
@@ -55,8 +65,13 @@ _SUCCEED_EACH = _SUCCEED.format(
 _MANY = 100
 
 
-def claim(where: str, columns: list[str], params: dict[str, Any]) -> tuple[list[Any], bool]:
+def claim(
+    where: str, columns: list[str], params: dict[str, Any], *, gives_way: bool
+) -> tuple[list[Any], bool]:
     """Claim up to the first task that is never prefetched. Also return whether there was one."""
+    if gives_way:
+        where = f"{where} AND {_HAS_A_LANE}"
+        params = params | {"lanes": crc32(b"bgtasks " + params["queue_name"].encode()) >> 1}
     nulls = ", ".join(["NULL"] * len(columns))
     sql = _CLAIM.format(where=where, columns=", ".join(columns), nulls=nulls)
     rows = fetch_by_index(sql, params)
@@ -107,9 +122,9 @@ def _array(numbers: list[int]) -> str:
 
 def _try(sql: str, params: dict[str, Any], wait: bool) -> list[int]:
     # SKIP LOCKED would write each row once more. Locked rows are rare, so give up on them instead.
-    tuning = {} if wait else {"lock_timeout": 20}
+    params = params | {"patience": None if wait else "20ms"}
     try:
-        [(ended,)] = fetch_by_index(sql, params, tuning, ends_transaction=wait)
+        [(ended,)] = fetch_by_index(sql, params, ends_transaction=wait)
     except OperationalError as error:
         if wait or getattr(error.__cause__, "sqlstate", None) != _LOCK_NOT_AVAILABLE:
             raise

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_LARGE_CLAIM = 32
 _LARGEST_CLAIM = 2000
 # How often a busy worker looks for other queues, and claims from the very top of its own.
 _LOOK_AROUND_EVERY = 0.25
@@ -97,7 +98,8 @@ class Dispatcher(DatabaseLoop):
         elif (prefetched := self.window.prefetched) and not turns[0].needs_care:
             size = config.threads + prefetched + (config.async_tasks if coroutines else 0)
             if unfinished < (threshold := max(refill_threshold(size), size - prefetched)):
-                return self._claim(turns[0], min(size - unfinished, most))
+                room = min(size - unfinished, most)
+                return self._claim(turns[0], room, gives_way=room >= _LARGE_CLAIM)
             return self._await_fewer_than(threshold)
 
         # From here on, take only what can begin at once.
@@ -116,11 +118,11 @@ class Dispatcher(DatabaseLoop):
         # A task that ended just now rang no bell.
         return len(self.executor.unfinished) < count
 
-    def _claim(self, turn: Turn, room: int) -> bool:
+    def _claim(self, turn: Turn, room: int, *, gives_way: bool = False) -> bool:
         began = monotonic()
         limit = self.engine.allow(self.rota.share(turn, room))
         after = turn.position if began < turn.full_pass_at else None
-        jobs, turn.needs_care = self._take(turn, limit=limit, after=after)
+        jobs, turn.needs_care = self._take(turn, limit=limit, after=after, gives_way=gives_way)
         if after is None:
             turn.full_pass_at = monotonic() + _pause_after(began)
         is_full = len(jobs) == limit

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # While other tasks are running, writes are this far apart, so that each has several outcomes.
-_GATHER = 0.004
+_GATHER = 0.008
+# A fixed `--prefetch` counts unwritten outcomes too, so there the wait holds up the next claim.
+_GATHER_IF_FIXED = 0.004
 _LARGEST_BATCH = 4000
 _LARGEST_BATCH_CHARACTERS = 2_000_000
 _LOCKED_DELAY = 0.05
@@ -38,6 +40,7 @@ class Recorder(DatabaseLoop):
         super().__init__()
         self.engine = engine
         self.tallies = Tallies()
+        self._gather = _GATHER if engine.window.fixed is None else _GATHER_IF_FIXED
         self._ended: deque[Job] = deque()
         self._is_rung = False
         # Locked or refused, and to be tried again at `_again_at`.
@@ -60,7 +63,7 @@ class Recorder(DatabaseLoop):
     def work(self) -> float:
         executor = self.engine.executor
         if self._ended and executor.unfinished:
-            if (early := self._wrote_at + _GATHER - monotonic()) > 0:
+            if (early := self._wrote_at + self._gather - monotonic()) > 0:
                 return early
         self._is_rung = False
         if jobs := self._next_batch():

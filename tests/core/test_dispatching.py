@@ -1,6 +1,8 @@
 """Which tasks a worker claims, when, and how many at a time."""
 
 from collections import Counter
+from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,7 @@ from django_bgtasks.models import Task, WorkerProcess
 from django_bgtasks.store import claims, wakeups
 from django_bgtasks.worker import window
 from django_bgtasks.worker.config import Config
+from tests.holds.callers import uncommitted
 from tests.testapp.tasks.basics import aecho, agated, echo, gated, lenient, mark
 from tests.waiting import DEADLINE, wait_until
 
@@ -198,6 +201,22 @@ def test_a_claim_that_resumes_misses_neither_urgent_work_nor_the_tasks_after_it(
     echo.enqueue()
     assert claim((0, ids[3])) == []
     assert claim(None)[:3] == [urgent.pk, *ids[:2]]
+
+
+@pytest.mark.only_on("postgres")
+def test_a_crowd_of_large_claims_turns_away_only_a_claim_that_gives_way():
+    enqueue_many(echo.prepare() for _ in range(10))
+
+    def claim(**details):
+        return len(claims.claim(claims.Request(queue_name="default", limit=1, **details)).jobs)
+
+    with ExitStack() as crowd:
+        for _ in range(3):
+            crowd.enter_context(uncommitted(partial(claim, gives_way=True)))
+        assert claim(gives_way=True) == 1
+        crowd.enter_context(uncommitted(partial(claim, gives_way=True)))
+        assert (claim(gives_way=True), claim()) == (0, 1)
+    assert claim(gives_way=True) == 1
 
 
 @pytest.mark.only_on("postgres")
