@@ -35,7 +35,7 @@ def time_enqueuing(trial, enqueue):
         Alternative("pgqueuer", 40_000, call_size=200),
         Alternative("pgqueuer", 40_000, call_size=500),
         Alternative("pgqueuer", 40_000, call_size=2_000),
-        Alternative("pgqueuer", 40_000, call_size=20_000),
+        Entry("pgqueuer", 40_000, call_size=20_000),
         Entry("procrastinate", 10_000, call_size=5_000),
         Alternative("procrastinate", 10_000, call_size=500),
         Entry("tasks_db", 2_000, call_size=1_000),
