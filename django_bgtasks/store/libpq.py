@@ -40,7 +40,7 @@ def fetch(db: Any, send: Callable[..., None], command: bytes, params: Sequence[A
 
 
 def fetch_while(db: Any, sql: str, params: Sequence[Any], work: Callable[[], None]) -> list[Any]:
-    """Do `work` while the server runs `sql`. Should it query too, it waits its turn."""
+    """Do `work`, if possible, while the server runs `sql`. Its own queries wait their turn."""
     numbered = sql % tuple(f"${number + 1}" for number in range(len(params)))
     has_turn = Event()
 
@@ -49,7 +49,11 @@ def fetch_while(db: Any, sql: str, params: Sequence[Any], work: Callable[[], Non
         has_turn.set()
 
     with ThreadPoolExecutor(1) as waiter:
-        rows = waiter.submit(fetch, db, send, numbered.encode(), params)
+        try:
+            rows = waiter.submit(fetch, db, send, numbered.encode(), params)
+        except RuntimeError:
+            # Once the main thread has ended, as for `atexit`, Python starts no other.
+            return fetch(db, send, numbered.encode(), params)
         rows.add_done_callback(lambda _: has_turn.set())
         has_turn.wait()
         try:

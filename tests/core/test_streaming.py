@@ -51,6 +51,22 @@ def test_a_refused_insert_is_reported_and_not_the_query_that_it_spoils():
     assert not Task.objects.exists()
 
 
+AT_EXIT = """
+import atexit
+from django_bgtasks import enqueue_many
+from tests.testapp.tasks.basics import echo
+
+atexit.register(enqueue_many, map(echo.prepare, range(1_100)))
+"""
+
+
+@pytest.mark.only_on("postgres")
+def test_a_program_that_is_ending_can_still_enqueue_many(manage):
+    run = manage("shell", "--command", AT_EXIT, env={})
+
+    assert Task.objects.count() == 1_100, run.stderr
+
+
 def test_long_options_count_towards_the_size_of_a_statement():
     described = echo.using(description="é" * 5_000)
 
