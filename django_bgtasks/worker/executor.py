@@ -1,27 +1,24 @@
 """Holds claimed tasks, and runs them on threads and on one event loop."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 from django_bgtasks import registry
-from django_bgtasks.backoff import IdleSleep
 from django_bgtasks.calls import Terms
 from django_bgtasks.job import Job, Outcome, Problem, Verdict
 from django_bgtasks.worker import verdicts
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.coroutines import Coroutines
 from django_bgtasks.worker.runner import Runner
-from django_bgtasks.worker.slate import Slate, blank_context
 from django_bgtasks.worker.slots import Deadlines, Slot
+from django_bgtasks.worker.threads import Threads
 
 logger = logging.getLogger(__name__)
 
-_CLOSE_CONNECTIONS_AFTER = 10.0
 _EXPIRED = Outcome(Verdict.EXPIRED)
 
 
@@ -39,7 +36,7 @@ class Executor:
         self.on_room: Callable[[], None] = lambda: None
         # A rate counts on its tasks to begin this soon after their claim.
         self.start_margin = 0.025
-        self._waiting: SimpleQueue[Job | None] = SimpleQueue()
+        self._threads = Threads(self, self.slots[: config.threads])
         self._coroutines: Coroutines | None = None
         self._unknown_names: set[str] = set()
 
@@ -52,27 +49,16 @@ class Executor:
 
     def run(self) -> None:
         """Serve until `close()`. With one thread, tasks run on the caller's."""
-        first, *rest = self.slots[: self.config.threads]
-        if not rest:
-            return self._serve(first)
-        threads = [
-            threading.Thread(target=self._serve, args=[slot], name="bgtasks-task", daemon=True)
-            for slot in (first, *rest)
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        self._threads.run()
 
     def close(self) -> None:
-        for _ in range(self.config.threads):
-            self._waiting.put(None)
+        self._threads.close()
         if self._coroutines is not None:
             self._coroutines.close()
 
     def submit(self, jobs: list[Job]) -> None:
         self.unfinished.update(jobs)
-        find, put = registry.by_name.get, self._waiting.put
+        find, put = registry.by_name.get, self._threads.waiting.put
         coroutines = []
         for job in jobs:
             definition = job.definition = find(job.name)
@@ -87,7 +73,7 @@ class Executor:
 
     def hand_back(self, is_unwanted: Callable[[Job], bool]) -> None:
         """Give up the waiting tasks that are unwanted, keeping the order of the rest."""
-        self._filter(self._waiting, is_unwanted)
+        self._filter(self._threads.waiting, is_unwanted)
         if self._coroutines is not None:
             self._filter(self._coroutines.waiting, is_unwanted)
             self._coroutines.submit([])
@@ -122,49 +108,11 @@ class Executor:
             self.wake_below = 0
             self.on_room()
 
-    def _serve(self, slot: Slot) -> None:
-        slate = slot.holder = Slate()
-        slot.thread_id = threading.get_ident()
-        fresh_context, run, tidy = blank_context().copy, self.runner.run, slate.tidy
-        while True:
-            if slate.is_connected:
-                job = self._next_with_open_connections(slate)
-            else:
-                job = self._waiting.get()
-            if job is None:
-                return slate.leave()
-            try:
-                if not slate.lost_database and self.begin(job, slot):
-                    fresh_context().run(run, job, tidy)
-            except BaseException as error:
-                self.on_own_error(job, error)
-            self.finish(job, slot)
-            if slate.lost_database:
-                self._await_database(slate)
-
     def on_own_error(self, job: Job, error: BaseException) -> None:
         """Whatever went wrong around the body, the task gets an outcome and the slot lives on."""
         logger.error("The worker could not run %s #%d.", job.name, job.id, exc_info=error)
         if job.outcome.verdict is Verdict.HANDED_BACK:
             job.outcome = Outcome(Verdict.FAILED, problem=Problem.of(error))
-
-    def _next_with_open_connections(self, slate: Slate) -> Job | None:
-        try:
-            job = self._waiting.get(timeout=_CLOSE_CONNECTIONS_AFTER)
-        except Empty:
-            slate.close()
-            return self._waiting.get()
-        if job is not None:
-            slate.prepare()
-            if slate.lost_database:
-                slate.reconnect()
-        return job
-
-    def _await_database(self, slate: Slate) -> None:
-        """Without this, an outage would cost every task that is waiting here a retry."""
-        pause = IdleSleep(0.05, 0.5)
-        while not slate.reconnect() and not self.is_draining:
-            sleep(pause.next())
 
     def _filter(self, waiting: "SimpleQueue[Any]", is_unwanted: Callable[[Job], bool]) -> None:
         for job in list(_drain(waiting)):
