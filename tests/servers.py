@@ -257,6 +257,48 @@ class PgBouncer(SpeaksPostgres):
         return ["pgbouncer.ini"]
 
 
+class Pgpool(SpeaksPostgres):
+    """pgpool-II in front of a running `Postgres`. It keeps a session for its next client."""
+
+    program = "pgpool"
+    stop_signal = signal.SIGINT
+
+    def __init__(self, postgres, **options):
+        super().__init__(**options)
+        self.postgres = postgres
+
+    def initialise(self):
+        settings = {
+            "backend_clustering_mode": "raw",
+            "backend_hostname0": self.postgres.host,
+            "backend_port0": self.postgres.port,
+            "listen_addresses": self.host,
+            "port": self.port,
+            "pcp_listen_addresses": "",
+            "pcp_port": free_port(),
+            # The first was renamed in 4.4, and each version ignores the other's name.
+            "socket_dir": self.directory,
+            "unix_socket_directories": self.directory,
+            "pcp_socket_dir": self.directory,
+            "logdir": self.directory,
+            "pid_file_name": self.directory / "pid",
+            "pool_passwd": "",
+            **self.settings,
+        }
+        lines = [f"{name} = '{value}'\n" for name, value in settings.items()]
+        (self.directory / "pgpool.conf").write_text("".join(lines))
+        (self.directory / "pcp.conf").touch()
+
+    def arguments(self):
+        return ["-n", "-f", self.directory / "pgpool.conf", "-F", self.directory / "pcp.conf"]
+
+    def kill(self):
+        # Only a shutdown frees its shared memory.
+        if self.running:
+            self.stop()
+        super().kill()
+
+
 class SpeaksMySQL(Server):
     driver, driver_package = "MySQLdb", "mysqlclient"
     engine = scheme = default_database = "mysql"

@@ -82,8 +82,8 @@ def idle(trial):
     def used(processes):
         cursor.execute("SELECT query, calls FROM pg_stat_statements")
         calls = cursor.fetchall()
-        # A SET LOCAL travels in the same message as the query that it tunes.
-        queries = sum(count for query, count in calls if not query.startswith("SET LOCAL"))
+        # A SET travels in the same message as the query that it tunes.
+        queries = sum(count for query, count in calls if not query.startswith("SET "))
         return sum(sum(each.cpu_times()[:2]) for each in processes), queries
 
     with trial.workers():

@@ -29,15 +29,18 @@ def enqueue(call: Call) -> "Task":
 
 @transactional
 def _enqueue_with_holds(call: Call) -> "Task":
-    [limit_key] = limits.declare([call])
     if call.unique_key is None:
+        [limit_key] = limits.declare([call])
         task = _insert(call, limit_key=limit_key)
         _add_dependencies([call], [task.pk])
         return task
     # On MySQL, an insert that gives way to its twin takes a shared lock, and two can deadlock.
     if tables.connection().vendor != "mysql":
+        limit_key = limits.key_of(call) if call.plan.is_limited else None
         with suppress(rows.TwinExists):
-            return _insert(call, limit_key=limit_key, unique_key=call.unique_key)
+            task = _insert(call, limit_key=limit_key, unique_key=call.unique_key)
+            limits.declare([call])
+            return task
     [task_id] = _store([call])
     # Under MySQL's REPEATABLE READ, only a locking read sees a twin newer than the snapshot.
     return locking(tables.tasks(), skip_locked=False).get(pk=task_id)
@@ -63,13 +66,11 @@ def _store(calls: Iterable[Call]) -> list[int]:
     ids: list[int] = []
     unique: dict[int, Call] = {}
     topics: set[str] = set()
-    chunks = bulk.Chunks(calls)
-    for chunk in chunks:
+    for chunk in bulk.chunks(calls):
         # Asked for each chunk, as a delay counts from the call and a stream may be slow.
         now = clock.now()
         if plain := [call for call in chunk if call.unique_key is None]:
-            meanwhile = chunks.read_ahead if chunks.may_have_more else None
-            inserted = bulk.insert(plain, now, topics, meanwhile=meanwhile)
+            inserted = bulk.insert(plain, now, topics)
             _add_dependencies(plain, inserted)
         if len(plain) == len(chunk):
             ids += inserted

@@ -1,11 +1,11 @@
 """How long a silent connection is trusted, so that a vanished host's locks are freed."""
 
 import math
-from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import sessions
-from django_bgtasks.store.sql import execute
+from django_bgtasks.store.tuning import Tuning, execute_together, set_local
 
 
 def usual_patience() -> float:
@@ -13,19 +13,18 @@ def usual_patience() -> float:
     return max(settings.DEAD_AFTER, 5.0)
 
 
-def keep(db: Any) -> None:
-    """Save `demand` its statement, where the session allows. Only outside a transaction."""
-    if db.vendor == "postgresql" and db.get_autocommit():
-        sessions.still_needed(db, _on_the_server())
+def keep(db: BaseDatabaseWrapper) -> None:
+    """Do nothing: `demand` needs no preparation."""
 
 
-def demand(db: Any) -> None:
+def demand(db: BaseDatabaseWrapper) -> None:
     """Have the server end the open transaction soon after this host vanishes."""
-    if db.vendor == "postgresql" and not sessions.has(db, wanted := _on_the_server()):
-        execute(sessions.set_local(wanted))
+    if db.vendor == "postgresql":
+        with db.cursor() as cursor:
+            execute_together(cursor, set_local(_on_the_server()))
 
 
-def _on_the_server() -> sessions.Tuning:
+def _on_the_server() -> Tuning:
     third = math.ceil(usual_patience() / 3)
     return {
         "tcp_keepalives_idle": third,

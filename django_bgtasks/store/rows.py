@@ -1,6 +1,6 @@
 """Writing new task rows, in the quickest way that each database has."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache, lru_cache
 from itertools import chain, repeat, starmap
@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from django_bgtasks.store import clock, libpq, prepared, tables
+from django_bgtasks.store import clock, tables
 from django_bgtasks.store.sql import fetch, marks
 
 # A column's value. In a time column, a number is seconds from now on the database's clock.
@@ -36,16 +36,13 @@ def insert_one(db: Any, columns: Columns) -> tuple[int, datetime]:
             params[name] = clock.to_database(moment, vendor)
         kinds.append("now" if moment == 0 else "later" if type(moment) is float else "given")
     sql = _insert_one_sql(vendor, can_return, tuple(columns), tuple(kinds))
-    if vendor == "postgresql":
-        inserted = prepared.fetch(db, sql, params, {})
-    else:
-        with db.cursor() as cursor:
-            cursor.execute(sql, params)
-            if not can_return and cursor.rowcount:
-                # MySQL has no RETURNING, and nor had SQLite before 3.35.
-                sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
-                cursor.execute(sql, [cursor.lastrowid])
-            inserted = cursor.fetchall()
+    with db.cursor() as cursor:
+        cursor.execute(sql, params)
+        if not can_return and cursor.rowcount:
+            # MySQL has no RETURNING, and nor had SQLite before 3.35.
+            sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
+            cursor.execute(sql, [cursor.lastrowid])
+        inserted = cursor.fetchall()
     if not inserted:
         raise TwinExists
     [(task_id, created_at)] = inserted
@@ -67,16 +64,11 @@ def _insert_one_sql(
 
 
 def insert_many(
-    shared: Columns,
-    varying: Mapping[str, Sequence[Any]],
-    *,
-    keep_twins: bool = False,
-    meanwhile: Callable[[], None] | None = None,
+    shared: Columns, varying: Mapping[str, Sequence[Any]], *, keep_twins: bool = False
 ) -> Sequence[int]:
     """Insert a row for each item of the `varying` columns. Times are datetimes here.
 
     Return the ids in order, unless `keep_twins` lets rows with a taken `unique_key` be dropped.
-    `meanwhile` is called if there is a way to do that while the server works.
     """
     db = tables.connection()
     head = f"INSERT INTO bgtasks_task ({', '.join([*shared, *varying])})"
@@ -86,11 +78,7 @@ def insert_many(
         sql = f"""
             WITH inserted AS ({head} {_select_sql(shared, varying)} {tail} RETURNING id)
             SELECT array_to_json(array_agg(id))::text FROM inserted"""
-        params = [*constants, *starmap(_joined, varying.items())]
-        if meanwhile is not None and libpq.may_skip_cursor(db):
-            [(ids,)] = libpq.fetch_while(db, sql, params, meanwhile)
-        else:
-            [(ids,)] = fetch(sql, params)
+        [(ids,)] = fetch(sql, [*constants, *starmap(_joined, varying.items())])
         return sorted(msgspec.json.decode(ids))
     columns = [
         [_adapt(value, db.vendor) for value in values] if name in INSTANTS else values

@@ -1,27 +1,25 @@
 """Small pieces of SQL that the ORM either lacks or builds too slowly."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any, TypeVar
 
 from django.db.models import Field, Value
 from django.db.models.expressions import Combinable, RawSQL
 
-from django_bgtasks.store import prepared, sessions, tables
-from django_bgtasks.store.sessions import Tuning
-from django_bgtasks.store.transactions import BATCH
+from django_bgtasks.store import tables
+from django_bgtasks.store.transactions import BATCH, transaction
+from django_bgtasks.store.tuning import (
+    ON_BEGIN,
+    USE_INDEXES,
+    Parameters,
+    Tuning,
+    execute_together,
+    set_local,
+)
 
 T = TypeVar("T")
-
-# A queue's statistics are always stale, and a plan that scans its history would be ruinous.
-_PLANNER: Tuning = {
-    "enable_seqscan": "off",
-    "enable_bitmapscan": "off",
-    "jit": "off",
-    "plan_cache_mode": "force_generic_plan",
-}
-# Under a server's stricter default isolation, workers would abort each other's claims.
-USE_INDEXES: Tuning = {"transaction_isolation": "read committed", **_PLANNER}
 
 
 def execute(sql: str, params: Sequence[Any] = ()) -> None:
@@ -29,7 +27,7 @@ def execute(sql: str, params: Sequence[Any] = ()) -> None:
         cursor.execute(sql, params)
 
 
-def fetch(sql: str, params: prepared.Parameters = ()) -> list[tuple[Any, ...]]:
+def fetch(sql: str, params: Parameters = ()) -> list[tuple[Any, ...]]:
     with tables.connection().cursor() as cursor:
         cursor.execute(sql, params)
         return list(cursor.fetchall())
@@ -37,7 +35,7 @@ def fetch(sql: str, params: prepared.Parameters = ()) -> list[tuple[Any, ...]]:
 
 def fetch_by_index(
     sql: str,
-    params: prepared.Parameters | None = None,
+    params: Parameters = (),
     tuning: Tuning | None = None,
     *,
     ends_transaction: bool = False,
@@ -46,16 +44,16 @@ def fetch_by_index(
 
     Inside a caller's transaction that would outlast the statement, unless it is the last one.
     """
-    db: Any = tables.connection()
+    db = tables.connection()
     if db.vendor != "postgresql" or (db.in_atomic_block and not ends_transaction):
-        return fetch(sql, params or ())
-    if not db.get_autocommit():
-        usual = _PLANNER
-    elif sessions.OWN_TUNING in db.settings_dict:
-        usual = sessions.still_needed(db, USE_INDEXES)
-    else:
-        usual = USE_INDEXES
-    return prepared.fetch(db, sql, params or {}, {**usual, **(tuning or {})})
+        return fetch(sql, params)
+    # All that a worker's own connection sends is tuned already.
+    is_tuned = ON_BEGIN in db.settings_dict
+    statements = [*([] if is_tuned else USE_INDEXES), *set_local(tuning or {}), sql]
+    must_begin = not is_tuned and db.get_autocommit()
+    with transaction() if must_begin else nullcontext(), db.cursor() as cursor:
+        execute_together(cursor, statements, params)
+        return list(cursor.fetchall())
 
 
 def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:

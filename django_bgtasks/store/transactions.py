@@ -6,10 +6,12 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from django.db import OperationalError
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 from django.db.transaction import atomic
 
-from django_bgtasks.store import sessions, tables
+from django_bgtasks.store import tables
+from django_bgtasks.store.tuning import ON_BEGIN, READ_COMMITTED
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,13 +55,11 @@ def transaction() -> Iterator[None]:
         yield
 
 
-def _on_begin(db: Any) -> str:
-    if tuning := db.settings_dict.get(sessions.OWN_TUNING):
-        return sessions.set_local(sessions.still_needed(db, tuning))
-    may_be_stricter = db.vendor != "sqlite" and "isolation_level" in db.settings_dict["OPTIONS"]
-    if may_be_stricter or (db.vendor == "postgresql" and not sessions.reads_committed(db)):
-        return "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
-    return ""
+def _on_begin(db: BaseDatabaseWrapper) -> str:
+    # On PostgreSQL, Django leaves the default level to the server and the role.
+    is_stricter_mysql = db.vendor == "mysql" and "isolation_level" in db.settings_dict["OPTIONS"]
+    usual = READ_COMMITTED if db.vendor == "postgresql" or is_stricter_mysql else ""
+    return str(db.settings_dict.get(ON_BEGIN, usual))
 
 
 def transactional(function: Callable[P, R]) -> Callable[P, R]:

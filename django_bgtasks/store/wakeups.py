@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any
 
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import libpq, tables
+from django_bgtasks.store import tables
 
 logger = logging.getLogger(__name__)
 
@@ -49,27 +48,22 @@ def can_notify(db: BaseDatabaseWrapper) -> bool:
     return db.vendor == "postgresql" and settings.NOTIFY
 
 
-def _send(db: Any, topics: Collection[str]) -> None:
+def _send(db: BaseDatabaseWrapper, topics: Collection[str]) -> None:
     for topic in topics:
         for listener in local_listeners:
             listener(topic)
         now = monotonic()
-        if now - _sent_at.get(topic, -inf) < QUIET_PERIOD or not (can_notify(db) and db.connection):
+        # A test that counts queries must get the same number however fast it runs.
+        is_too_soon = now - _sent_at.get(topic, -inf) < QUIET_PERIOD and not db.queries_logged
+        if is_too_soon or not (can_notify(db) and db.connection):
             continue
         if len(_sent_at) > 10_000:
             _sent_at.clear()
         _sent_at[topic] = now
+        channel = HOUSEKEEPING_CHANNEL if topic == HOUSEKEEPING else CHANNEL
         try:
-            _notify(db, topic)
+            with db.cursor() as cursor:
+                cursor.execute("SELECT pg_notify(%s, %s)", [channel, topic])
         except Error as error:
             logger.debug("Could not wake the workers, which will poll instead: %s", error)
             return
-
-
-def _notify(db: Any, topic: str) -> None:
-    """Past Django's cursor, so that a test counts the same queries on every run."""
-    link = db.connection.pgconn
-    channel = HOUSEKEEPING_CHANNEL if topic == HOUSEKEEPING else CHANNEL
-    with db.wrap_database_errors:
-        quoted = db.Database.pq.Escaping(link).escape_literal(topic.encode())
-    libpq.exchange(db, link.send_query, b"NOTIFY %b, %b" % (channel.encode(), quoted))

@@ -11,12 +11,18 @@ from typing import Any
 from django import db as django_db
 from django.db.utils import load_backend
 
-from django_bgtasks.store import tables
+from django_bgtasks.store import tables, tuning
 from django_bgtasks.store.keepalives import usual_patience
-from django_bgtasks.store.sessions import OWN_TUNING
-from django_bgtasks.store.sql import USE_INDEXES
 from django_bgtasks.store.transactions import TURNS
 
+# Of the project's `OPTIONS`. The last three could keep several statements from being sent as one.
+_NOT_FOR_A_WORKER = (
+    "pool",
+    "isolation_level",
+    "prepare_threshold",
+    "server_side_binding",
+    "cursor_factory",
+)
 # SQLite sleeps between its tries for the write lock, which then lies idle. This wakes at once.
 _sqlite_turns = threading.RLock()
 
@@ -48,7 +54,7 @@ def open_private(alias: str, patience: float) -> Any:
     options = config["OPTIONS"] = dict(config["OPTIONS"])
     config["AUTOCOMMIT"] = True
     config["CONN_HEALTH_CHECKS"] = False
-    for unwanted in ("pool", "isolation_level", "prepare_threshold"):
+    for unwanted in _NOT_FOR_A_WORKER:
         options.pop(unwanted, None)
     db = load_backend(config["ENGINE"]).DatabaseWrapper(config, tables.alias())
     options.update(timeouts(db, patience))
@@ -56,7 +62,9 @@ def open_private(alias: str, patience: float) -> Any:
     seconds = math.ceil(patience)
     if db.vendor == "postgresql":
         # A frozen process answers keepalives, but must not keep its locks either.
-        config[OWN_TUNING] = {**USE_INDEXES, "idle_in_transaction_session_timeout": seconds * 1000}
+        when_frozen = tuning.set_local({"idle_in_transaction_session_timeout": seconds * 1000})
+        config[tuning.ON_BEGIN] = "; ".join([*tuning.FOR_A_WORKER, *when_frozen])
+        db.execute_wrappers.append(tuning.tune_lone_statements)
     elif db.vendor == "mysql":
         idle = f"SET SESSION wait_timeout = {4 * seconds}"
         given = options.get("init_command", "").rstrip("; \n")

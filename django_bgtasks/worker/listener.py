@@ -3,10 +3,11 @@
 import logging
 import multiprocessing
 from collections.abc import Callable
+from secrets import token_hex
 from time import monotonic
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import sessions, tables, wakeups
+from django_bgtasks.store import tables, wakeups
 from django_bgtasks.store.sql import fetch
 from django_bgtasks.worker.database import DatabaseLoop
 from django_bgtasks.worker.loop import Alarm
@@ -72,8 +73,10 @@ class Listener(DatabaseLoop):
         super().disconnect()
 
     def _listen(self) -> bool:
+        name = f"bgtasks listener {token_hex(8)}"
+        self.db.settings_dict["OPTIONS"]["application_name"] = name
         self.db.ensure_connection()
-        if not settings.DIRECT_DATABASE and sessions.is_pooled(self.db):
+        if not (settings.DIRECT_DATABASE or _session_was_started_as(name)):
             if multiprocessing.parent_process() is None:
                 logger.info(
                     "The database is behind a pooler, so this worker polls. "
@@ -93,3 +96,12 @@ class Listener(DatabaseLoop):
     def _hear(self, topic: str) -> None:
         self._echoes[topic] = monotonic() + _ECHO_DELAY
         self.on_hint(topic)
+
+
+def _session_was_started_as(name: str) -> bool:
+    """Whether the server started this session for the one connection that gave it `name`.
+
+    Only then may it LISTEN, which lasts as long as the session. A pooler that shares its sessions
+    starts them itself and passes a client's name on with SET, which leaves `reset_val` as it was.
+    """
+    return fetch("SELECT reset_val FROM pg_settings WHERE name = 'application_name'") == [(name,)]

@@ -31,7 +31,7 @@ def stored(task):
     ],
 )
 def test_enqueue_returns_the_row_as_it_is_stored(options):
-    # Often enough for the statement to be prepared.
+    # Several times, as the statement is built once and kept.
     for task in [echo.using(**options).enqueue(value="%s'\\") for _ in range(8)]:
         expected = stored(Task.objects.get(pk=task.pk))
         for name in ("run_after", "expires_at"):

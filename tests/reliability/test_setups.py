@@ -1,5 +1,6 @@
 """The promises hold behind poolers, on a database of the queue's own, and with odd clocks."""
 
+from contextlib import ExitStack, closing
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -9,6 +10,7 @@ from django.db.transaction import TransactionManagementError
 
 from django_bgtasks import enqueue_many
 from django_bgtasks.models import Task, WorkerProcess
+from tests.proxy import Proxy
 from tests.reliability.watching import (
     QUICK,
     SERVERS,
@@ -19,14 +21,16 @@ from tests.reliability.watching import (
     wait_for_steady_heartbeats,
     wait_for_workers,
 )
+from tests.servers import Pgpool
 from tests.testapp.models import Note
-from tests.testapp.tasks.basics import lenient, mark
+from tests.testapp.tasks.basics import echo, lenient, mark
 from tests.testapp.tasks.reliability import bystander, session
+from tests.testapp.tasks.sessions import SESSION_STATE
 from tests.waiting import wait_until
 
 on_postgres = pytest.mark.only_on("postgres")
 
-# Often enough that every statement which can be prepared is.
+# Often enough that psycopg prepares every statement, if it is set to.
 A_BIT_OF_EVERYTHING = """
 from django_bgtasks import enqueue_many
 from tests.testapp.tasks.basics import doomed
@@ -70,11 +74,53 @@ def test_behind_pgbouncer(commands, pgbouncer, has_direct):
     )
 
     assert worker.log.count("behind a pooler") == (0 if has_direct else 1)
-    # No session was changed, so no other client of the pooler inherits anything.
-    with pgbouncer.connect(direct["NAME"]) as client:
-        assert client.execute("SHOW enable_seqscan").fetchall() == [("on",)]
-        assert client.execute("SELECT name FROM pg_prepared_statements").fetchall() == []
-        assert client.execute("SELECT pg_listening_channels()").fetchall() == []
+    assert_sessions_are_clean(pgbouncer)
+
+
+def assert_sessions_are_clean(pooler):
+    """Borrow many sessions at once, so as to meet those that a worker has used."""
+    with ExitStack() as stack:
+        for _ in range(16):
+            client = stack.enter_context(pooler.connect(connection.settings_dict["NAME"]))
+            stack.enter_context(client.transaction())
+            assert client.execute(SESSION_STATE).fetchall() == []
+            assert client.execute("SELECT * FROM pg_prepared_statements").fetchall() == []
+
+
+@on_postgres
+def test_behind_pgpool(commands, database_server):
+    # Without its usual DISCARD ALL, it hands each session on just as it was left.
+    settings = {"reset_query_list": "ABORT", "num_init_children": 24}
+    with Pgpool(database_server, settings=settings) as pgpool:
+        # The second worker gets the sessions of the first.
+        for _ in range(2):
+            do_a_bit_of_everything(commands, "--threads", 2, database={"PORT": pgpool.port})
+            Task.objects.all().delete()
+            Note.objects.all().delete()
+
+        # It lends a session only to a client that connects just as its last one did.
+        for _ in range(50):
+            assert ask_as_the_site(pgpool, SESSION_STATE) == []
+
+
+def ask_as_the_site(pooler, sql):
+    with closing(connection.copy()) as site:
+        site.settings_dict["PORT"] = pooler.port
+        return site.cursor().execute(sql).fetchall()
+
+
+@on_postgres
+@pytest.mark.parametrize("through", ["a proxy", "pgpool"])
+def test_a_worker_with_sessions_of_its_own_is_woken(start_worker, database_server, through):
+    between = Pgpool(database_server) if through == "pgpool" else Proxy(database_server.port)
+    with between:
+        never_polls = {"IDLE_SLEEP": 600, "MAX_IDLE_SLEEP": 600, "DEAD_AFTER": 600}
+        worker = start_worker(database={"PORT": between.port}, bgtasks=never_polls)
+
+        assert [ended(echo.enqueue(n)).result for n in range(5)] == list(range(5))
+        assert worker.stop() == 0
+
+    assert "behind a pooler" not in worker.log
 
 
 @on_postgres
