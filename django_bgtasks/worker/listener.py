@@ -74,8 +74,7 @@ class Listener(DatabaseLoop):
 
     def _listen(self) -> bool:
         name = f"bgtasks listener {token_hex(8)}"
-        self.db.settings_dict["OPTIONS"]["application_name"] = name
-        self.db.ensure_connection()
+        self._connect_as(name)
         if not (settings.DIRECT_DATABASE or _session_was_started_as(name)):
             if multiprocessing.parent_process() is None:
                 logger.info(
@@ -93,6 +92,13 @@ class Listener(DatabaseLoop):
             self.on_hint(missed)
         return True
 
+    def _connect_as(self, name: str) -> None:
+        """Skip Django's first queries, which could leave `name` in a pooler's session."""
+        params = self.db.get_connection_params() | {"application_name": name}
+        with self.db.wrap_database_errors:
+            self.db.connection = self.db.get_new_connection(params)
+        self.db.set_autocommit(True)
+
     def _hear(self, topic: str) -> None:
         self._echoes[topic] = monotonic() + _ECHO_DELAY
         self.on_hint(topic)
@@ -104,4 +110,6 @@ def _session_was_started_as(name: str) -> bool:
     Only then may it LISTEN, which lasts as long as the session. A pooler that shares its sessions
     starts them itself and passes a client's name on with SET, which leaves `reset_val` as it was.
     """
-    return fetch("SELECT reset_val FROM pg_settings WHERE name = 'application_name'") == [(name,)]
+    # PgBouncer would leave the name there for a next client that has none, so this takes it back.
+    sql = "SELECT set_config(name, reset_val, false) FROM pg_settings WHERE name = %s"
+    return fetch(sql, ["application_name"]) == [(name,)]
