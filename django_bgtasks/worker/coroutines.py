@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from asgiref.sync import ThreadSensitiveContext
 
 from django_bgtasks.job import Job
-from django_bgtasks.worker.slate import Slate, blank_context
+from django_bgtasks.worker.reuse import Attributes
+from django_bgtasks.worker.slate import REST_EVERY, Slate, blank_context
 from django_bgtasks.worker.slots import Slot
 
 if TYPE_CHECKING:
@@ -38,16 +39,38 @@ class Lane:
         self.thread = ThreadPoolExecutor(1, "bgtasks-lane")
 
     def call(self, seat: "Seat", function: Callable[..., Any], *args: Any) -> Any:
-        slate = self.slate = self.slate or Slate()
+        """Make one call. What it leaves on the connections is seen by its own task alone."""
+        if seat.own_slate is not None:
+            slate = seat.own_slate
+            slate.install()
+        else:
+            slate = self.slate = self.slate or Slate()
         slate.prepare()
+        slate.put_attributes(seat.attributes)
         self.serving = seat
         try:
             return function(*args)
         finally:
-            self.serving = None
-            slate.tidy()
-            if slate.lost_database:
-                self.cut_off.add(self)
+            try:
+                slate.tidy()
+            finally:
+                self._set_aside(seat, slate)
+                self.serving = None
+
+    def _set_aside(self, seat: "Seat", slate: Slate) -> None:
+        seat.attributes = slate.take_attributes()
+        if slate is not self.slate:
+            if self.slate is not None:
+                self.slate.install()
+        elif slate.has_session_state:
+            seat.own_slate, self.slate = slate, None
+        elif slate.lost_database:
+            self.cut_off.add(self)
+
+    def rest(self) -> None:
+        if self.slate is not None and self.slate.is_connected and self.serving is None:
+            with suppress(RuntimeError):  # The lane is closed.
+                self.thread.submit(lambda: self.slate and self.slate.rest())
 
     def reconnect(self) -> None:
         if self.slate is None or self.slate.reconnect():
@@ -68,9 +91,12 @@ class Seat(CallExecutor):
     """
 
     lane: Lane | None = None
+    # Connections whose session the task has changed, and which it therefore has to itself.
+    own_slate: Slate | None = None
 
     def __init__(self, lanes: list[Lane]) -> None:
         self.lanes = lanes
+        self.attributes: list[Attributes] = []
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
         if self.lane is None:
@@ -82,18 +108,45 @@ class Seat(CallExecutor):
     def connections(self) -> list[Any]:
         """The connections on which a query of this task's may be running."""
         lane = self.lane
-        return lane.slate.connections if lane and lane.slate and lane.serving is self else []
+        slate = self.own_slate or (lane and lane.slate)
+        return slate.connections if slate and lane and lane.serving is self else []
 
     async def leave(self) -> None:
         # Cancelling a coroutine does not end its sync call, and no retry may overlap that.
         while self.lane is not None and self.lane.serving is self:
             await asyncio.sleep(0.01)
         if self.lane is not None:
+            if self.own_slate is not None:
+                await asyncio.wrap_future(self.lane.thread.submit(self.own_slate.close))
             self.lane.seats -= 1
-            self.lane = None
+            self.lane, self.own_slate, self.attributes = None, None, []
+
+
+class SpareThreads(ThreadPoolExecutor):
+    """Runs the calls that may go to any thread, such as those of `asyncio.to_thread()`."""
+
+    def __init__(self) -> None:
+        super().__init__(thread_name_prefix="bgtasks-spare")
+        self._local = threading.local()
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        return super().submit(self._call, partial(function, *args, **kwargs))
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        if not hasattr(self._local, "slate"):
+            self._local.slate = Slate()
+        try:
+            return function()
+        finally:
+            try:
+                self._local.slate.tidy()
+            finally:
+                self._local.slate.reset()
 
 
 class Coroutines:
+    """The event loop that runs a process's async tasks, each in a free slot."""
+
     def __init__(self, executor: "Executor", slots: list[Slot]) -> None:
         self.executor = executor
         self.unfinished: set[Job] = set()
@@ -106,6 +159,7 @@ class Coroutines:
         self._reconnecting = asyncio.Lock()
         self._lanes = [Lane(self._cut_off) for _ in range(executor.config.threads)]
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(SpareThreads())
         self._closed = asyncio.Event()
         self._is_filling = False
         threading.Thread(target=self._run_loop, name="bgtasks-loop", daemon=True).start()
@@ -128,10 +182,16 @@ class Coroutines:
                 self._loop.create_task(self._host(slot), context=blank_context())
                 for slot in self._slots
             ]
+            self._rest_lanes()
             while not self._closed.is_set():
                 # asyncio lets these out of any stray task, which must not stop all the others.
                 with suppress(SystemExit, KeyboardInterrupt, asyncio.CancelledError):
                     runner.run(self._closed.wait())
+
+    def _rest_lanes(self) -> None:
+        for lane in self._lanes:
+            lane.rest()
+        self._loop.call_later(REST_EVERY, self._rest_lanes)
 
     async def _host(self, slot: Slot) -> None:
         """Keep a slot's own thread-sensitive context, which costs more to enter than a task."""

@@ -10,8 +10,12 @@ from typing import Self
 
 from asgiref.sync import sync_to_async
 
+from django_bgtasks.worker import logs
+
 
 class Hosted:
+    """Something that a program starts and stops: on a thread of its own, or on the caller's."""
+
     def __init__(self) -> None:
         self._starting = threading.Lock()
         self._ended = threading.Event()
@@ -75,6 +79,7 @@ class Hosted:
             if self.is_running:
                 raise RuntimeError(f"{self!r} is already running.")
             self._prepare()
+            logs.enable()
             self._ended, self._pid = threading.Event(), os.getpid()
 
     def _run(self) -> None:

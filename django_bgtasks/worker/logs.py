@@ -6,10 +6,15 @@ from functools import cache
 from logging.handlers import WatchedFileHandler
 from typing import Any
 
+from django.db.models.signals import class_prepared
+from django.dispatch import receiver
+
 from django_bgtasks.job import current_job
 from django_bgtasks.store.outcomes import Failure
 
 logger = logging.getLogger("django_bgtasks.tasks")
+# Nobody disables this one by name, so it tells when `disable_existing_loggers` has been at work.
+_canary = logging.getLogger("django_bgtasks.canary")
 
 
 class _Formatter(logging.Formatter):
@@ -18,8 +23,19 @@ class _Formatter(logging.Formatter):
         return super().formatMessage(record).replace("\r", "\\r").replace("\n", "\\n")
 
 
+# Models load after LOGGING is applied, and before a `ready()` can disable a logger on purpose.
+@receiver(class_prepared)
+def enable(**kwargs: object) -> None:
+    """Enable our loggers again, if a configuration disabled all those that it does not name."""
+    if _canary.disabled:
+        for name, each in logging.root.manager.loggerDict.copy().items():
+            if name.partition(".")[0] == "django_bgtasks" and isinstance(each, logging.Logger):
+                each.disabled = False
+
+
 def configure(logfile: str | None, verbosity: int) -> None:
     """Add a handler only where the project has none, so that no line appears twice."""
+    enable()
     ours = logging.getLogger("django_bgtasks")
     if verbosity != 1 or ours.level == logging.NOTSET:
         ours.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))

@@ -17,10 +17,11 @@ from django_bgtasks import options
 from django_bgtasks.backoff import IdleSleep
 from django_bgtasks.conf import settings
 from django_bgtasks.durations import to_seconds
+from django_bgtasks.worker import logs
 from django_bgtasks.worker.coroutines import Lane, Seat
 from django_bgtasks.worker.hosting import Hosted
 from django_bgtasks.worker.loop import Loop
-from django_bgtasks.worker.slate import Slate
+from django_bgtasks.worker.slate import Slate, blank_context
 
 logger = logging.getLogger(__name__)
 
@@ -128,12 +129,13 @@ class Copy(Loop):
     def run(self) -> None:
         self.thread_id = threading.get_ident()
         with self._cleanup:
-            super().run()
+            blank_context().run(super().run)
 
     def step(self) -> float:
         try:
             found = self._call()
         except BaseException:  # Not even sys.exit() may end the polling unnoticed.
+            logs.enable()
             logger.exception("The poller %s failed, and goes on.", self.poller.name)
             found = False
         if found:
@@ -156,12 +158,14 @@ class Copy(Loop):
     def _wait_for(self, poll: Awaitable[Any]) -> Any:
         # One loop for all calls, as a client that the poller keeps is bound to it.
         if self._runner is None:
-            self._lane = Lane(set())
-            self._cleanup.callback(self._lane.close)
-            self._runner = self._cleanup.enter_context(asyncio.Runner())
+            lane = Lane(set())
+            self._cleanup.callback(lane.close)
+            self._runner = runner = self._cleanup.enter_context(asyncio.Runner())
+            self._seat = Seat([lane])
+            self._cleanup.callback(lambda: runner.run(self._seat.leave()))
 
         async def with_own_connections() -> Any:
-            async with ThreadSensitiveContext(executor=Seat([self._lane])):
+            async with ThreadSensitiveContext(executor=self._seat):
                 return await poll
 
         return self._runner.run(with_own_connections())

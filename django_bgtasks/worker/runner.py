@@ -1,5 +1,6 @@
 """Runs one attempt, and leaves its outcome on the job."""
 
+from asyncio import _get_running_loop, _set_running_loop  # See slate.py.
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from time import monotonic
@@ -13,10 +14,10 @@ from django_bgtasks.calls import Terms
 from django_bgtasks.codec import decode_call, needs_database
 from django_bgtasks.context import context_of
 from django_bgtasks.exceptions import ClaimLost
-from django_bgtasks.job import HANDED_BACK, Job, current_job
+from django_bgtasks.job import HANDED_BACK, Job, Outcome, Problem, Verdict, current_job
 from django_bgtasks.store import keepalives, outcomes, progress, tables
 from django_bgtasks.store.transactions import write_transaction
-from django_bgtasks.worker import force, logs, verdicts
+from django_bgtasks.worker import blame, force, logs, verdicts
 from django_bgtasks.worker.database import OUTAGES
 from django_bgtasks.worker.logs import logger
 from django_bgtasks.worker.loop import news
@@ -31,9 +32,13 @@ def _leave_alone() -> None:
 
 
 class Runner:
-    """Call its methods in a fresh context. Each returns what the attempt raised, if anything."""
+    """Runs one attempt: decodes the arguments, calls the function, and sets the outcome.
+
+    Call its methods in a fresh context. Each returns what the attempt raised, if anything.
+    """
 
     def __init__(self) -> None:
+        logs.enable()
         logs.label_records()
         self.has_middleware = bool(middleware.installed())
         self.success_level = verdicts.success_level()
@@ -97,6 +102,7 @@ class Runner:
 
     def _call(self, job: Job) -> Any:
         args, kwargs = decode_call(job.payload)
+        loop = _get_running_loop()
         try:
             job.in_body = True
             result = job.definition.function(*args, **kwargs)
@@ -104,6 +110,9 @@ class Runner:
             job.in_body = False
             if job.interruption is not None:
                 force.let_land()
+            if _get_running_loop() is not loop:
+                # Playwright leaves its loop marked as running, and Django then refuses all queries.
+                _set_running_loop(loop)
         job.outcome = verdicts.of_result(job, result)
         return result
 
@@ -160,6 +169,8 @@ class Runner:
         signals.task_succeeded.send_robust(job.definition.task, task=context_of(job), result=result)
 
     def _fail(self, job: Job, error: BaseException) -> None:
+        # The task may have configured logging anew, if only by importing the project's wsgi.py.
+        logs.enable()
         if job.before_end is not None:
             job.before_end()
         if isinstance(error, _NeverBegan):
@@ -169,5 +180,10 @@ class Runner:
         elif job.is_recorded:
             message = "%s #%d committed, but what ran after the commit failed."
             logger.error(message, job.name, job.id, exc_info=error)
+        elif blame.is_blameless(job, error):
+            problem = Problem.of(error)
+            message = "%s #%d was stopped on attempt %d, and spends no retry: %s"
+            logger.info(message, job.name, job.id, job.attempt, problem.message)
+            job.outcome = Outcome(Verdict.INTERRUPTED, problem=problem)
         else:
             job.outcome = verdicts.of_error(job, error)

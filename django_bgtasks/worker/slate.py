@@ -1,25 +1,31 @@
-"""Keeps a thread's database connections fit for its next task."""
+"""Gives each task a thread that shows no trace of the task before."""
 
+# asyncio exports these for those who run loops of their own, and has no other way to unmark one.
+from asyncio import _get_running_loop, _set_running_loop
 from contextlib import suppress
 from contextvars import Context
 from time import monotonic
 from typing import Any
 
 from django import db as django_db
+from django.conf import settings as django_settings
 from django.core.cache import caches
 from django.db.transaction import TransactionManagementError
+from django.urls import set_script_prefix
 
 from django_bgtasks.store import tables
-from django_bgtasks.store.keepalives import usual_patience
-from django_bgtasks.worker.connections import answers, timeouts
+from django_bgtasks.worker.reuse import TRUSTED_FOR, Attributes, ReusedConnection
 
-# Open connections are tested this often, before a task gets them: the last may not have used them.
-_TRUSTED_FOR = 0.25
+# An idle thread closes connections that no task has used for this long.
+_CLOSE_AFTER = 10.0
+# How often such a thread calls `Slate.rest()` until then.
+REST_EVERY = 0.5
 
 
 def blank_context() -> Context:
     """Return a context to copy for each task: no language, time zone or variable is set in it."""
     context = Context()
+    context.run(set_script_prefix, django_settings.FORCE_SCRIPT_NAME or "/")
     # Cache clients live in the context too, and are worth keeping from one task to the next.
     with suppress(Exception):
         context.run(caches.all)
@@ -34,81 +40,109 @@ def left_open_error(alias: str) -> TransactionManagementError:
 
 
 class Slate:
-    """Create it on the thread that it serves.
+    """Holds the database connections of the thread that creates it, and cleans up after tasks.
 
     Connections stay open between tasks even with `CONN_MAX_AGE = 0`, since connecting
     costs more than many a task. They close once the thread has had no work for a while.
     """
 
     def __init__(self) -> None:
-        self.connections: list[Any] = list(django_db.connections.all())
-        self.queue_db: Any = tables.connection()
+        self._used: list[ReusedConnection] = []
+        by_alias = {a: ReusedConnection(a, self._used.append) for a in django_db.connections}
+        self._all, self._queues = list(by_alias.values()), by_alias[tables.alias()]
+        self.connections: list[Any] = [each.db for each in self._all]
         # The queue's database failed under the last task, so the next should wait for it.
         self.lost_database = False
         self.is_connected = False
-        self._test_at = 0.0
-        self._configured = {db: db.settings_dict for db in self.connections}
+        self._live = [vars(db) for db in self.connections]
+        self._saved = [each.saved for each in self._all]
+        self._needs_reset = False
+        self._prepared_at = self._used_at = 0.0
+        self._loop = _get_running_loop()
+        self._replaced = django_db.connections.all(initialized_only=True)
+        self.install()
+
+    @property
+    def has_session_state(self) -> bool:
+        return any(each.has_session_state for each in self._all)
+
+    def install(self) -> None:
+        """Make these the connections that Django uses on this thread."""
         for db in self.connections:
-            options = timeouts(db, usual_patience()) | db.settings_dict["OPTIONS"]
-            db.settings_dict = db.settings_dict | {"OPTIONS": options}
+            django_db.connections[db.alias] = db
 
     def prepare(self) -> None:
-        if self.is_connected and monotonic() >= self._test_at:
-            for db in self.connections:
-                if db.connection is not None and not answers(db):
-                    self._close(db)
-                    self.lost_database |= db is self.queue_db
-            self._test_at = monotonic() + _TRUSTED_FOR
+        """Test the open connections now and then, so that no task begins during an outage."""
+        if self.is_connected and monotonic() >= self._prepared_at + TRUSTED_FOR:
+            for each in self._all:
+                each.check()
+            self._release(everything=False)
+            self._prepared_at = monotonic()
 
     def tidy(self) -> None:
-        """Clean up after a task. Raise if it left a transaction open, as that is now undone."""
-        left_open = None
-        self.is_connected = False
-        for db in self.connections:
-            if db.connection is not None:
-                left_open = db.alias if self._tidy(db) else left_open
-            elif db.errors_occurred:
-                db.errors_occurred = False
-                self.lost_database |= db is self.queue_db
-        if left_open is not None:
-            raise left_open_error(left_open)
+        """Clean up after a call. Raise if it left a transaction open, as that is now undone."""
+        if _get_running_loop() is not self._loop:
+            _set_running_loop(self._loop)
+        if self._used:
+            left_open = [each.db.alias for each in self._used if each.end_use()]
+            self._used.clear()
+            self._needs_reset, self._used_at = True, monotonic()
+            self._note_state()
+            if left_open:
+                raise left_open_error(left_open[0])
+
+    def reset(self) -> None:
+        """Undo all that a task, its middleware and its receivers did to the connections."""
+        if self._used or self._needs_reset or self._live != self._saved:
+            with suppress(TransactionManagementError):
+                self.tidy()
+            for each in self._all:
+                if each.has_session_state:
+                    each.close()
+            self.take_attributes()
+            self._needs_reset = False
+
+    def take_attributes(self) -> list[Attributes]:
+        """Take off the connections what a task has set on them, and return it."""
+        if self._live == self._saved:
+            return []
+        return [each.take_attributes() for each in self._all]
+
+    def put_attributes(self, taken: list[Attributes]) -> None:
+        for live, attributes in zip(self._live, taken, strict=False):
+            live |= attributes
 
     def reconnect(self) -> bool:
         """Return whether the queue's database answers again."""
         with suppress(django_db.Error):
-            self.queue_db.ensure_connection()
-            # A pool, Django's or a pooler's, hands out connections that lead nowhere.
-            self.is_connected, self.lost_database = True, not answers(self.queue_db)
-        if self.lost_database:
-            self._close(self.queue_db)
+            self._queues.connect()
+            # A pooler accepts connections that lead nowhere.
+            self._queues.check()
+            self._queues.end_use()
+        self._note_state()
         return not self.lost_database
 
+    def rest(self) -> None:
+        """While the thread has no work, close the connections that it should no longer hold."""
+        self._release(everything=monotonic() >= self._used_at + _CLOSE_AFTER)
+
     def close(self) -> None:
-        self.is_connected = False
-        for db in self.connections:
-            self._close(db)
+        self._release(everything=True)
 
     def leave(self) -> None:
-        """With one thread, that is the caller's, which gets its connections back as they were."""
+        """With one thread, that is the caller's, which gets its own connections back."""
         self.close()
-        for db, configured in self._configured.items():
-            db.settings_dict = configured
+        for db in self.connections:
+            del django_db.connections[db.alias]
+        for db in self._replaced:
+            django_db.connections[db.alias] = db
 
-    def _tidy(self, db: Any) -> bool:
-        self.is_connected = True
-        db.queries_log.clear()
-        config = db.settings_dict
-        left_open: bool = db.in_atomic_block or db.autocommit != config["AUTOCOMMIT"]
-        # Django takes any SQLite connection for usable, and a new one costs next to nothing.
-        is_broken = db.errors_occurred and (db.vendor == "sqlite" or not answers(db))
-        db.errors_occurred = False
-        self.lost_database |= is_broken and db is self.queue_db
-        is_old = config["CONN_MAX_AGE"] and monotonic() >= db.close_at
-        if left_open or is_broken or is_old or config["OPTIONS"].get("pool"):
-            self._close(db)
-        return left_open
+    def _release(self, *, everything: bool) -> None:
+        for each in self._all:
+            if everything or each.is_wanted_elsewhere:
+                each.close()
+        self._note_state()
 
-    def _close(self, db: Any) -> None:
-        db.in_atomic_block = False
-        with suppress(django_db.Error):
-            db.close()
+    def _note_state(self) -> None:
+        self.lost_database = self._queues.is_lost
+        self.is_connected = any(db.connection is not None for db in self.connections)

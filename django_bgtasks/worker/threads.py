@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING
 
 from django_bgtasks.backoff import IdleSleep
 from django_bgtasks.job import Job
-from django_bgtasks.worker.slate import Slate, blank_context
+from django_bgtasks.worker.slate import REST_EVERY, Slate, blank_context
 from django_bgtasks.worker.slots import Slot
 
 if TYPE_CHECKING:
     from django_bgtasks.worker.executor import Executor
-
-_CLOSE_CONNECTIONS_AFTER = 10.0
 
 
 class Threads:
@@ -55,7 +53,10 @@ class Threads:
                 return slate.leave()
             try:
                 if not slate.lost_database and executor.begin(job, slot):
-                    fresh_context().run(run, job, tidy)
+                    try:
+                        fresh_context().run(run, job, tidy)
+                    finally:
+                        slate.reset()
             except BaseException as error:
                 executor.on_own_error(job, error)
             executor.finish(job, slot)
@@ -63,16 +64,18 @@ class Threads:
                 self._await_database(slate)
 
     def _next_with_open_connections(self, slate: Slate) -> Job | None:
-        try:
-            job = self.waiting.get(timeout=_CLOSE_CONNECTIONS_AFTER)
-        except Empty:
-            slate.close()
-            return self.waiting.get()
-        if job is not None:
-            slate.prepare()
-            if slate.lost_database:
-                slate.reconnect()
-        return job
+        while slate.is_connected:
+            try:
+                job = self.waiting.get(timeout=REST_EVERY)
+            except Empty:
+                slate.rest()
+                continue
+            if job is not None:
+                slate.prepare()
+                if slate.lost_database:
+                    slate.reconnect()
+            return job
+        return self.waiting.get()
 
     def _await_database(self, slate: Slate) -> None:
         """Without this, an outage would cost every task that is waiting here a retry."""

@@ -12,6 +12,7 @@ from django_bgtasks.models import Progress, Task
 from tests.reliability.watching import SERVERS, all_ended, complaints, ended, errors
 from tests.testapp.models import Note
 from tests.testapp.tasks.basics import mark
+from tests.testapp.tasks.leftovers import insert, update_both
 from tests.testapp.tasks.reliability import broken_transfer, fan_out, transfer
 from tests.waiting import wait_until
 
@@ -23,6 +24,10 @@ def notes():
 
 
 def isolated_at(level):
+    if level == "server's serializable":
+        if connection.vendor == "postgresql":
+            return {"OPTIONS": {"options": "-c default_transaction_isolation=serializable"}}
+        level = "serializable"
     if connection.vendor == "postgresql":
         from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
@@ -121,17 +126,35 @@ def test_an_atomic_task_whose_commit_gets_no_reply_writes_once(start_worker, led
 @on_servers
 @pytest.mark.parametrize("level", ["read committed", "repeatable read", "server's serializable"])
 def test_tasks_that_enqueue_tasks_meet_no_deadlock(start_worker, ledger, level):
-    if level != "server's serializable":
-        database = isolated_at(level)
-    elif connection.vendor == "postgresql":
-        database = {"OPTIONS": {"options": "-c default_transaction_isolation=serializable"}}
-    else:
-        database = isolated_at("serializable")
     enqueue_many(fan_out.prepare(depth=3, width=5) for _ in range(3))
 
-    worker = start_worker("--processes", 2, "--burst", database=database)
+    worker = start_worker("--processes", 2, "--burst", database=isolated_at(level))
 
     assert worker.wait() == 0
     assert {(task.status, task.attempts) for task in all_ended()} == {("succeeded", 1)}
     assert ledger.count("start") == Task.objects.count() == 3 * (1 + 5 + 25 + 125)
     assert complaints(worker) == []
+
+
+@on_servers
+@pytest.mark.parametrize("level", ["repeatable read", "serializable", "server's serializable"])
+def test_atomic_tasks_spend_no_retry_on_a_conflict_with_the_queues_write(start_worker, level):
+    enqueue_many(insert.prepare(f"{n:03}") for n in range(300))
+
+    assert start_worker("--burst", database=isolated_at(level)).wait() == 0
+
+    assert {(task.status, task.failures) for task in all_ended()} == {("succeeded", 0)}
+    assert notes() == [f"{n:03}" for n in range(300)]
+
+
+@on_servers
+def test_an_atomic_task_that_the_server_undoes_in_its_body_spends_no_retry(start_worker):
+    one, two = (Note.objects.create().pk for _ in range(2))
+    enqueue_many([update_both.prepare(one, two), update_both.prepare(two, one)])
+
+    start_worker(database=isolated_at("serializable"))
+
+    tasks = all_ended()
+    assert {(task.status, task.failures) for task in tasks} == {("succeeded", 0)}
+    assert sum(task.attempts for task in tasks) > 2
+    assert len(set(notes())) == 1

@@ -1,9 +1,11 @@
 import logging
+import sys
 
 import pytest
 
 from django_bgtasks.testing import run_tasks
 from tests.testapp.tasks.basics import alenient, lenient
+from tests.testapp.tasks.leftovers import configure_logging_and_fail
 from tests.watching.bodies import enqueue, in_coroutine
 
 pytestmark = [pytest.mark.django_db, pytest.mark.once]
@@ -63,3 +65,60 @@ def test_a_worker_process_prints_a_failure_once(start_worker, config, start):
     [line] = [line for line in worker.log.splitlines() if f"#{task.pk} failed" in line]
     assert line.startswith(start.format(task.pk))
     assert worker.log.count("Traceback") == 1
+
+
+SWEEPING = {key: value for key, value in TO_THE_CONSOLE.items() if "disable" not in key}
+EMBEDDED = """
+import django
+from django_bgtasks import Worker
+
+django.setup()
+django.setup()  # As importing wsgi.py does.
+Worker(burst=True).run()
+"""
+SILENCING = """
+import logging
+from django.apps import AppConfig
+
+class Silencing(AppConfig):
+    name = "silencing"
+
+    def ready(self):
+        logging.getLogger("django_bgtasks.tasks").disabled = True
+"""
+
+
+@pytest.mark.parametrize("is_embedded", [False, True])
+def test_failures_are_logged_though_existing_loggers_are_disabled(commands, is_embedded):
+    task = lenient.using(retries=0).enqueue("error")
+    program = ["-c", EMBEDDED] if is_embedded else ["-m", "django", "run_bgtasks", "--burst"]
+
+    worker = commands.start_program(sys.executable, *program, settings={"LOGGING": SWEEPING})
+
+    assert worker.wait() == 0
+    assert "Worker started" in worker.log
+    assert f"#{task.pk} failed" in worker.log
+
+
+def test_a_failure_is_logged_after_the_task_has_configured_logging(start_worker):
+    task = configure_logging_and_fail.enqueue()
+
+    worker = start_worker("--burst")
+
+    assert worker.wait() == 0
+    assert f"#{task.pk} failed" in worker.log
+
+
+@pytest.mark.parametrize("how", ["by level", "by code"])
+def test_a_logger_that_the_project_silences_stays_silent(start_worker, settings, tmp_path, how):
+    (tmp_path / "silencing.py").write_text(SILENCING)
+    apps = [*settings.INSTALLED_APPS, "silencing.Silencing"]
+    quiet = SWEEPING | {"loggers": {"django_bgtasks.tasks": {"level": "CRITICAL"}}}
+    by_code = {"LOGGING": SWEEPING, "INSTALLED_APPS": apps}
+    task = lenient.using(retries=0).enqueue("error")
+
+    overrides = by_code if how == "by code" else {"LOGGING": quiet}
+    worker = start_worker("--burst", "--pythonpath", tmp_path, settings=overrides)
+
+    assert (worker.wait(), task.join(0).status) == (0, "failed")
+    assert f"#{task.pk} failed" not in worker.log
