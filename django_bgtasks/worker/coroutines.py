@@ -70,7 +70,12 @@ class Lane:
     def rest(self) -> None:
         if self.slate is not None and self.slate.is_connected and self.serving is None:
             with suppress(RuntimeError):  # The lane is closed.
-                self.thread.submit(lambda: self.slate and self.slate.rest())
+                self.thread.submit(self._rest)
+
+    def _rest(self) -> None:
+        # Looked up on the lane's thread, as a task may have taken the slate in the meantime.
+        if self.slate is not None:
+            self.slate.rest()
 
     def reconnect(self) -> None:
         if self.slate is None or self.slate.reconnect():

@@ -1,6 +1,5 @@
 """Runs one attempt, and leaves its outcome on the job."""
 
-from asyncio import _get_running_loop, _set_running_loop  # See slate.py.
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from time import monotonic
@@ -17,7 +16,7 @@ from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.job import HANDED_BACK, Job, Outcome, Problem, Verdict, current_job
 from django_bgtasks.store import keepalives, outcomes, progress, tables
 from django_bgtasks.store.transactions import write_transaction
-from django_bgtasks.worker import blame, force, logs, verdicts
+from django_bgtasks.worker import blame, event_loops, force, logs, verdicts
 from django_bgtasks.worker.database import OUTAGES
 from django_bgtasks.worker.logs import logger
 from django_bgtasks.worker.loop import news
@@ -102,7 +101,7 @@ class Runner:
 
     def _call(self, job: Job) -> Any:
         args, kwargs = decode_call(job.payload)
-        loop = _get_running_loop()
+        loop = event_loops.running()
         try:
             job.in_body = True
             result = job.definition.function(*args, **kwargs)
@@ -110,9 +109,8 @@ class Runner:
             job.in_body = False
             if job.interruption is not None:
                 force.let_land()
-            if _get_running_loop() is not loop:
-                # Playwright leaves its loop marked as running, and Django then refuses all queries.
-                _set_running_loop(loop)
+            if event_loops.running() is not loop:
+                event_loops.restore(loop)
         job.outcome = verdicts.of_result(job, result)
         return result
 

@@ -1,7 +1,5 @@
 """Gives each task a thread that shows no trace of the task before."""
 
-# asyncio exports these for those who run loops of their own, and has no other way to unmark one.
-from asyncio import _get_running_loop, _set_running_loop
 from contextlib import suppress
 from contextvars import Context
 from time import monotonic
@@ -14,6 +12,7 @@ from django.db.transaction import TransactionManagementError
 from django.urls import set_script_prefix
 
 from django_bgtasks.store import tables
+from django_bgtasks.worker import event_loops
 from django_bgtasks.worker.reuse import TRUSTED_FOR, Attributes, ReusedConnection
 
 # An idle thread closes connections that no task has used for this long.
@@ -58,7 +57,7 @@ class Slate:
         self._saved = [each.saved for each in self._all]
         self._needs_reset = False
         self._prepared_at = self._used_at = 0.0
-        self._loop = _get_running_loop()
+        self._loop = event_loops.running()
         self._replaced = django_db.connections.all(initialized_only=True)
         self.install()
 
@@ -81,8 +80,8 @@ class Slate:
 
     def tidy(self) -> None:
         """Clean up after a call. Raise if it left a transaction open, as that is now undone."""
-        if _get_running_loop() is not self._loop:
-            _set_running_loop(self._loop)
+        if event_loops.running() is not self._loop:
+            event_loops.restore(self._loop)
         if self._used:
             left_open = [each.db.alias for each in self._used if each.end_use()]
             self._used.clear()

@@ -7,6 +7,7 @@ from django.db.backends.signals import connection_created
 from django_bgtasks import Worker, enqueue_many, poller
 from django_bgtasks.testing import run_tasks
 from tests.reliability.watching import SERVERS, all_ended, ended, errors
+from tests.servers import find_program
 from tests.testapp.models import Note
 from tests.testapp.tasks import leftovers as tasks
 from tests.testapp.tasks.leftovers import session_id
@@ -166,6 +167,16 @@ def test_playwright_leaves_no_event_loop_for_the_next_task(start_worker):
     assert result(tasks.in_a_sync_call.enqueue("look_around"))["notes"] == 1
 
 
+@once
+def test_a_browser_that_is_kept_between_tasks_goes_on_working(start_worker):
+    chromium = str(find_program("chromium"))
+    start_worker("--threads", 1)
+
+    for word in ("one", "two"):
+        assert result(tasks.render_in_a_kept_browser.enqueue(chromium, f"<b>{word}</b>")) == word
+        assert result(tasks.look_around.enqueue())["notes"] == 0
+
+
 @on_postgres
 @pytest.mark.parametrize("limits_set_calls", [False, True])
 def test_a_tenants_schema_lasts_for_its_task_and_no_longer(start_worker, ledger, limits_set_calls):
@@ -201,7 +212,7 @@ def end_session(server, number):
 def test_a_connection_that_died_before_the_first_query_costs_nothing(
     start_worker, database_server, ledger
 ):
-    databases = dict.fromkeys(connections, dict(connection.settings_dict))
+    databases = {alias: dict(connection.settings_dict) for alias in connections}
     start_worker("--threads", 1, settings={"DATABASES": databases})
 
     for task in (tasks.sql, tasks.asql):

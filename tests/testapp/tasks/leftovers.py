@@ -3,6 +3,7 @@
 import asyncio
 import decimal
 import logging.config
+import threading
 from contextvars import ContextVar
 
 from asgiref.local import Local
@@ -17,6 +18,7 @@ from tests.ledger import record, wait_for
 from tests.testapp.models import Note
 
 variable, local = ContextVar("variable", default=None), Local()
+kept = threading.local()
 
 
 def run_sql(statement, alias="default"):
@@ -136,6 +138,17 @@ def start_playwright():
 def write_and_start_playwright():
     Note.objects.create(text="before Playwright")
     return start_playwright()
+
+
+@background_task(retries=0)
+def render_in_a_kept_browser(chromium, html):
+    from playwright.sync_api import sync_playwright
+
+    if not hasattr(kept, "browser"):
+        kept.browser = sync_playwright().start().chromium.launch(executable_path=chromium)
+    with kept.browser.new_page() as page:
+        page.set_content(html)
+        return page.inner_text("b")
 
 
 @background_task(retries=0)
