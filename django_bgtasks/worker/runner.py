@@ -136,7 +136,6 @@ class Runner:
         db = tables.connection()
         with ExitStack() as stack:
             try:
-                keepalives.keep(db)
                 stack.enter_context(write_transaction())
                 keepalives.demand(db)
             except OUTAGES as error:
