@@ -1,6 +1,6 @@
 """Inserting many calls, a statement for each chunk of them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -15,41 +15,55 @@ from django_bgtasks.store.plans import (
     with_instants,
 )
 
+_FIRST_ROWS = 1000
 CHUNK_ROWS = 5000
 # Escaped, and at four bytes a character, this still fits MariaDB's default packet of 16 MB.
 _CHUNK_CHARACTERS = 2_000_000
 
 
-def chunks(calls: Iterable[Call]) -> Iterator[list[Call]]:
-    """Yield the calls in lists that each fit one statement."""
-    remaining = iter(calls)
-    while chunk := _next_chunk(remaining):
-        yield chunk
+class Chunks:
+    """The calls in lists. The first is short, so that the database soon has work to do."""
 
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self._calls = iter(calls)
+        self._rows = _FIRST_ROWS
+        self._next: list[Call] = []
+        self.may_have_more = True
 
-def _next_chunk(calls: Iterator[Call]) -> list[Call]:
-    chunk: list[Call] = []
-    characters, plan, plan_characters = 0, None, 0
-    for call in islice(calls, CHUNK_ROWS):
-        if type(call) is not Call:
-            raise TypeError(
-                f"enqueue_many() takes what `some_task.prepare()` returns, not {call!r:.100}."
-            )
-        chunk.append(call)
-        if call.plan is not plan:
-            plan, plan_characters = call.plan, characters_of(call.plan)
-        characters += len(call.payload) + plan_characters
-        if characters > _CHUNK_CHARACTERS:
-            break
-    return chunk
+    def __iter__(self) -> Iterator[list[Call]]:
+        while self.may_have_more or self._next:
+            self.read_ahead()
+            chunk, self._next = self._next, []
+            if chunk:
+                yield chunk
 
-
-# The name that `twins.py` calls it by.
-Chunks = chunks
+    def read_ahead(self) -> None:
+        if self._next or not self.may_have_more:
+            return
+        add, characters, plan, plan_characters = self._next.append, 0, None, 0
+        for call in islice(self._calls, self._rows):
+            if type(call) is not Call:
+                raise TypeError(
+                    f"enqueue_many() takes what `some_task.prepare()` returns, not {call!r:.100}."
+                )
+            add(call)
+            if call.plan is not plan:
+                plan, plan_characters = call.plan, characters_of(call.plan)
+            characters += len(call.payload) + plan_characters
+            if characters > _CHUNK_CHARACTERS:
+                return
+        self.may_have_more = len(self._next) == self._rows
+        # Preparing a call takes about a quarter as long as storing it.
+        self._rows = min(4 * self._rows, CHUNK_ROWS)
 
 
 def insert(
-    calls: list[Call], now: datetime, topics: set[str], *, keep_twins: bool = False
+    calls: list[Call],
+    now: datetime,
+    topics: set[str],
+    *,
+    keep_twins: bool = False,
+    meanwhile: Callable[[], None] | None = None,
 ) -> Sequence[int]:
     """Return the ids in order, and add to `topics` those to wake after the commit."""
     plans = {plan: with_instants(now, columns_of(plan)) for plan in {call.plan for call in calls}}
@@ -66,4 +80,4 @@ def insert(
     if any(plan.is_limited for plan in plans):
         varying["limit_key"] = limits.declare(calls)
     topics.update(*map(topics_of, plans))
-    return rows.insert_many(shared, varying, keep_twins=keep_twins)
+    return rows.insert_many(shared, varying, keep_twins=keep_twins, meanwhile=meanwhile)

@@ -66,11 +66,13 @@ def _store(calls: Iterable[Call]) -> list[int]:
     ids: list[int] = []
     unique: dict[int, Call] = {}
     topics: set[str] = set()
-    for chunk in bulk.chunks(calls):
+    chunks = bulk.Chunks(calls)
+    for chunk in chunks:
         # Asked for each chunk, as a delay counts from the call and a stream may be slow.
         now = clock.now()
         if plain := [call for call in chunk if call.unique_key is None]:
-            inserted = bulk.insert(plain, now, topics)
+            meanwhile = chunks.read_ahead if chunks.may_have_more else None
+            inserted = bulk.insert(plain, now, topics, meanwhile=meanwhile)
             _add_dependencies(plain, inserted)
         if len(plain) == len(chunk):
             ids += inserted

@@ -1,6 +1,6 @@
 """Writing new task rows, in the quickest way that each database has."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache, lru_cache
 from itertools import chain, repeat, starmap
@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from django_bgtasks.store import clock, tables
-from django_bgtasks.store.sql import fetch, marks
+from django_bgtasks.store import clock, overlap, tables
+from django_bgtasks.store.sql import marks
 
 # A column's value. In a time column, a number is seconds from now on the database's clock.
 Columns = Mapping[str, Any]
@@ -64,11 +64,16 @@ def _insert_one_sql(
 
 
 def insert_many(
-    shared: Columns, varying: Mapping[str, Sequence[Any]], *, keep_twins: bool = False
+    shared: Columns,
+    varying: Mapping[str, Sequence[Any]],
+    *,
+    keep_twins: bool = False,
+    meanwhile: Callable[[], None] | None = None,
 ) -> Sequence[int]:
     """Insert a row for each item of the `varying` columns. Times are datetimes here.
 
     Return the ids in order, unless `keep_twins` lets rows with a taken `unique_key` be dropped.
+    `meanwhile` is called if there is a way to do that while the server works.
     """
     db = tables.connection()
     head = f"INSERT INTO bgtasks_task ({', '.join([*shared, *varying])})"
@@ -78,7 +83,13 @@ def insert_many(
         sql = f"""
             WITH inserted AS ({head} {_select_sql(shared, varying)} {tail} RETURNING id)
             SELECT array_to_json(array_agg(id))::text FROM inserted"""
-        [(ids,)] = fetch(sql, [*constants, *starmap(_joined, varying.items())])
+        params = [*constants, *starmap(_joined, varying.items())]
+        with db.cursor() as cursor:
+            if meanwhile is None:
+                cursor.execute(sql, params)
+            else:
+                overlap.execute_while(cursor, sql, params, meanwhile)
+            [ids] = cursor.fetchone()
         return sorted(msgspec.json.decode(ids))
     columns = [
         [_adapt(value, db.vendor) for value in values] if name in INSTANTS else values

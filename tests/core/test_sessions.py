@@ -156,28 +156,31 @@ provider, exporter = TracerProvider(), InMemorySpanExporter()
 provider.add_span_processor(SimpleSpanProcessor(exporter))
 PsycopgInstrumentor().instrument(tracer_provider=provider, skip_dep_check=True)
 connection.close()
-for number in range(11):
-    echo.enqueue(number)
-enqueue_many(map(echo.prepare, range(10_001)))
-statements = [span.attributes["db.statement"] for span in exporter.get_finished_spans()]
+with provider.get_tracer("site").start_as_current_span("request"):
+    for number in range(11):
+        echo.enqueue(number)
+    enqueue_many(map(echo.prepare, range(10_000)))
+spans = exporter.get_finished_spans()
+statements = [span.attributes["db.statement"] for span in spans if span.parent]
 print(sum("INSERT INTO bgtasks_task" in statement for statement in statements))
 """
 
 
 @on_postgres
-def test_opentelemetry_sees_every_insert(manage):
+def test_opentelemetry_sees_every_insert_as_part_of_the_request(manage):
     run = manage("shell", "--verbosity", 0, "--command", TRACED)
 
-    # A statement stores up to 5,000 calls.
+    # The many are stored 1,000, 4,000 and 5,000 at a time.
     assert run.stdout.split() == [str(11 + 3)], run.stderr
 
 
 UNDER_PGHISTORY = """
 import pghistory
-from tests.core.test_sessions import use_the_queue
+from tests.core.test_sessions import echo, enqueue_many, use_the_queue
 
 with pghistory.context(note="50%"):
     use_the_queue()
+    assert len(enqueue_many(map(echo.prepare, range(1_100)))) == 1_100
 """
 
 

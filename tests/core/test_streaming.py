@@ -1,4 +1,4 @@
-"""`enqueue_many` stores a stream in chunks, and the stream may use the database too."""
+"""`enqueue_many` reads its next calls while the database stores the last."""
 
 from contextlib import suppress
 
@@ -20,7 +20,7 @@ def stored(ids):
 
 
 def test_the_calls_may_come_from_a_query_that_is_still_being_read():
-    texts = [str(number) for number in range(5_100)]
+    texts = [str(number) for number in range(2_100)]
     Note.objects.bulk_create(Note(text=text) for text in texts)
     notes = Note.objects.order_by("pk").iterator(chunk_size=100)
 
@@ -29,23 +29,21 @@ def test_the_calls_may_come_from_a_query_that_is_still_being_read():
 
 def test_a_savepoint_that_the_stream_rolls_back_takes_no_task_with_it():
     def calls():
-        for number in range(5_100):
+        for number in range(2_100):
             if number % 100 == 0:
                 with suppress(KeyError), transaction.atomic():
                     Note.objects.create()
                     raise KeyError
             yield echo.prepare(number)
 
-    assert stored(enqueue_many(calls())) == list(range(5_100))
+    assert stored(enqueue_many(calls())) == list(range(2_100))
     assert not Note.objects.exists()
 
 
 @pytest.mark.only_on("postgres")
 def test_a_refused_insert_is_reported_and_not_the_query_that_it_spoils():
     connection.cursor().execute("ALTER TABLE bgtasks_task ADD CONSTRAINT low CHECK (priority < 5)")
-    calls = (
-        echo.using(priority=9).prepare(n > 4_999 and Note.objects.count()) for n in range(5_100)
-    )
+    calls = (echo.using(priority=9).prepare(n > 999 and Note.objects.count()) for n in range(1_100))
 
     with pytest.raises(DatabaseError, match='violates check constraint "low"'):
         enqueue_many(calls)
