@@ -22,6 +22,10 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     on_failure: "Plan | None" = None
     # What each middleware captured, by its dotted path, as the codec encodes it.
     captured: str | None = None
+    # The dotted path of the subclass that a class method was called on.
+    subclass: str | None = None
+    # The alias in `TASKS` that the call was sent to, unless it is the task's own.
+    backend: str | None = None
 
     def encode(self) -> str | None:
         return None if self == NO_TERMS else msgspec.json.encode(self).decode()

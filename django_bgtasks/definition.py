@@ -1,29 +1,20 @@
 """A registered function, and the options that it was declared with."""
 
 import inspect
-import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction
-
-from django_bgtasks import backoff, keys, options, registry
+from django_bgtasks import backoff, callables, keys, masking, options, origins, registry
 from django_bgtasks.calls import NO_TERMS, Plan, Terms
 from django_bgtasks.conf import settings
 from django_bgtasks.durations import to_seconds
 from django_bgtasks.exceptions import InvalidOption
 
 _MOST_SHAPES = 1000
-_SIGNATURE_OPTIONS: dict[str, Any] = {}
-if sys.version_info >= (3, 14):
-    from annotationlib import Format
-
-    # Or an annotation imported under TYPE_CHECKING would raise NameError at the decorator.
-    _SIGNATURE_OPTIONS["annotation_format"] = Format.FORWARDREF
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,27 +37,48 @@ class Policy:
 
 
 class Definition:
+    """A task's callable, with its name, its signature and the options of its decorator."""
+
     # The decorated object, as the project's code sees it.
     task: Any
-    checks_calls = True
+    # Set once another function has its name, and so would run in its place.
+    displaced_by: "Definition | None" = None
+    # Finds the same function under the options of another alias in `TASKS`.
+    for_backend: Callable[[str], "Definition"] | None = None
 
-    def __init__(self, function: Callable[..., Any], given: Mapping[str, Any]) -> None:
-        if not hasattr(function, "__qualname__") or not callable(function):
+    def __init__(
+        self,
+        function: callables.Function,
+        given: Mapping[str, Any],
+        body: callables.Function | None = None,
+    ) -> None:
+        """If there is a `body`, a worker calls that, with the arguments meant for `function`."""
+        if not callable(function):
             raise TypeError(
                 f"@background_task decorates a function, not {function!r}. "
                 'Its options are keywords, as in @background_task(queue_name="mail").'
             )
-        self.function = function
-        self.path = f"{function.__module__}.{function.__qualname__}"
+        self.original = function
+        namesake = callables.namesake(function)
+        self.module: str = getattr(namesake, "__module__", None) or "builtins"
+        self.qualname: str = namesake.__qualname__
+        self.path = f"{self.module}.{self.qualname}"
+        self.origin = origins.current(self.module)
         self.declared = options.clean(given, options.DECORATOR, self.path)
         self.name: str = self.declared.get("name") or options.task_name(self.path, "The name")
-        self.signature = inspect.signature(function, **_SIGNATURE_OPTIONS)
-        self.is_async: bool = iscoroutinefunction(function)
         self.is_atomic: bool = self.declared.get("atomic", False)
         self.is_rated = self.declared.get("rate") is not None
+        self.function = body or callables.for_worker(function, may_await=not self.is_atomic)
+        self.is_async = callables.is_async(self.function)
+        self.read_signature(function)
+        self._check_function()
+
+    def read_signature(self, function: callables.Function) -> None:
+        self.accepted, self.signature = callables.signatures(function)
+        self.is_signature_certain = self.signature is self.accepted
+        self.defaults = {name: each.default for name, each in self.signature.parameters.items()}
         # Calls known to fit: a count of positional arguments, or that and the keywords.
         self.fitting_shapes: set[object] = set()
-        self._check_function()
         self.check_options(self.declared)
 
     @cached_property
@@ -77,8 +89,13 @@ class Definition:
         names = [field.name for field in fields(Policy)]
         return Policy(*(declared.get(name, getattr(settings, name.upper())) for name in names))
 
+    def policy_under(self, terms: Terms) -> Policy:
+        if terms.backend is None or self.for_backend is None:
+            return self.policy
+        return self.for_backend(terms.backend).policy
+
     def retries_under(self, terms: Terms) -> int:
-        return self.policy.retries if terms.retries is None else terms.retries
+        return self.policy_under(terms).retries if terms.retries is None else terms.retries
 
     def plan(self, using: Mapping[str, Any], hook_of: tuple[str, ...] = ()) -> Plan:
         """Combine the settings, the decorator's options and the cleaned ones of `using()`."""
@@ -90,6 +107,8 @@ class Definition:
             even_if_failed=using.get("even_if_failed", False),
             limit_key=(using["limit_key"] or "") if "limit_key" in using else None,
             on_failure=self._failure_hook(hook_of),
+            subclass=using.get("subclass"),
+            backend=using.get("backend"),
         )
         return Plan(
             name=self.name,
@@ -109,9 +128,10 @@ class Definition:
 
     def check_options(self, merged: Mapping[str, Any]) -> None:
         """Refuse options that are each fine alone, but not together or not for this function."""
+        names = self.signature.parameters if self.is_signature_certain else None
         for option in ("unique", "limit_key"):
             if isinstance(template := merged.get(option), str):
-                keys.check(template, self.signature.parameters, option, self.name)
+                keys.check(template, names, option, self.name)
         if merged.get("limit_key") and not (merged.get("concurrency") or merged.get("rate")):
             self._refuse("limit_key", "limit_key needs `concurrency` or `rate` on the decorator.")
         if merged.get("unique") and merged.get("depends_on"):
@@ -127,20 +147,57 @@ class Definition:
                 "A duration counts from the enqueue, not from run_after: add the wait to it.",
             )
 
+    def check_schedule(self) -> None:
+        """Refuse `cron` or `every` on a function that needs arguments."""
+        try:
+            self.accepted.bind()
+        except TypeError as error:
+            for rule in filter(self.declared.get, ("cron", "every")):
+                self._refuse(
+                    rule,
+                    f"{rule} calls it with no arguments, but it is {error}. Give that a default, "
+                    'or declare the schedule with its `args` in BGTASKS["SCHEDULES"].',
+                )
+
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by parameter, defaults included, or raise `TypeError`."""
         try:
-            bound = self.signature.bind(*args, **kwargs)
+            bound = self.accepted.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(
-                f"This call does not fit {self.name}{self.signature}: {error}"
-            ) from None
+            raise TypeError(f"This call does not fit {self._shown()}: {error}") from None
+        if not self.is_signature_certain:
+            try:
+                bound = self.signature.bind(*args, **kwargs)
+            except TypeError:
+                # A wrapper adds or consumes some, so only the keywords have names for sure.
+                return {f"[{index}]": value for index, value in enumerate(args)} | dict(kwargs)
         bound.apply_defaults()
         return bound.arguments
 
+    def possible_parameters(
+        self, count: int, keywords: Collection[str]
+    ) -> list[list[inspect.Parameter]]:
+        """List the parameters that each of `count` positional arguments may reach, likeliest first.
+
+        There are several where a wrapper may have added or consumed arguments before them.
+        """
+        parameters = self.signature.parameters.values()
+        named = [each for each in parameters if each.kind in callables.POSITIONAL]
+        rest = [each for each in parameters if each.kind is each.VAR_POSITIONAL]
+        if self.is_signature_certain:
+            added = consumed = 0
+        else:
+            named = [each for each in named if each.name not in keywords]
+            added = len(named) if rest else len(named) - count
+            consumed = max(0, count - sum(each.default is each.empty for each in named))
+        if count > len(named) and not rest:
+            return [[]] * count
+        slots = named + rest * (count + added)
+        return [slots[i : i + added + 1] + slots[max(0, i - consumed) : i] for i in range(count)]
+
     def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         shape = (len(args), *kwargs) if kwargs else len(args)
-        if self.checks_calls and shape not in self.fitting_shapes:
+        if shape not in self.fitting_shapes:
             try:
                 self.arguments(args, kwargs)
             except TypeError as error:
@@ -178,30 +235,28 @@ class Definition:
         return hook
 
     def _check_function(self) -> None:
-        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+        if callables.is_generator(self.original):
             raise TypeError(f"{self.path} is a generator, so calling it would run nothing.")
-        if inspect.isclass(self.function) or self.name.endswith("<lambda>"):
+        if inspect.isclass(self.original) or self.name.endswith("<lambda>"):
             raise TypeError(f"@background_task needs a function made with `def`, not {self.path}.")
         if self.is_atomic and self.is_async:
             self._refuse(
                 "atomic", "atomic=True needs a plain `def`: Django has no async transactions."
             )
-        if rules := [rule for rule in ("cron", "every") if self.declared.get(rule)]:
-            self._check_schedule(*rules)
+        if self.declared.get("cron") and self.declared.get("every"):
+            self._refuse("every", "give either cron or every, not both.")
         if self.declared.get("on_failure") in registry.by_name:
             self._find_hook(self.declared["on_failure"])
 
-    def _check_schedule(self, rule: str, second_rule: str | None = None) -> None:
-        if second_rule:
-            self._refuse(second_rule, "give either cron or every, not both.")
-        try:
-            self.signature.bind()
-        except TypeError as error:
-            self._refuse(
-                rule,
-                f"{rule} calls it with no arguments, but it is {error}. Give that a default, "
-                'or declare the schedule with its `args` in BGTASKS["SCHEDULES"].',
-            )
+    def _shown(self) -> str:
+        # A `partial` makes defaults of its keywords, which may be secrets.
+        parameters = [
+            each.replace(default=masking.MASK)
+            if each.default is not each.empty and masking.looks_secret(each.name)
+            else each
+            for each in self.accepted.parameters.values()
+        ]
+        return f"{self.name}{self.accepted.replace(parameters=parameters)}"
 
     def _refuse(self, option: str, reason: str) -> None:
         raise InvalidOption(f"{self.name}: {reason}", option)

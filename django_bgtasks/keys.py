@@ -28,11 +28,11 @@ class _KeyFormatter(Formatter):
 _formatter = _KeyFormatter()
 
 
-def check(template: str, parameters: Collection[str], option: str, task_name: str) -> None:
-    """Refuse a template that the task's parameters cannot fill."""
+def check(template: str, parameters: Collection[str] | None, option: str, task_name: str) -> None:
+    """Refuse a template that the task's parameters, if they are known, cannot fill."""
     try:
         for root in _roots(template):
-            if root not in parameters:
+            if parameters is not None and root not in parameters:
                 raise ValueError(f"{root!r} is no parameter. {options.suggest(root, parameters)}")
     except ValueError as error:
         raise InvalidOption(f"{task_name}: {option}={template!r:.200}: {error}", option) from None
@@ -42,9 +42,11 @@ def fill(template: str, arguments: Mapping[str, Any], option: str, task_name: st
     try:
         return _formatter.vformat(template, (), arguments)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
+        reason = repr(error)
+        if missing := [root for root in _roots(template) if root not in arguments]:
+            reason = f"a decorator hides which one is {missing[0]!r}. Pass it by keyword."
         raise InvalidOption(
-            f"{task_name}: these arguments cannot fill {option}={template!r:.200}: {error!r}",
-            option,
+            f"{task_name}: these arguments cannot fill {option}={template!r:.200}: {reason}", option
         ) from None
 
 

@@ -3,7 +3,7 @@
 Values here come from the codec with `fetch=False`, so showing them never queries.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -38,9 +38,10 @@ def mask_call(
     task_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """Mask a call. Any positional text is hidden if its parameter's name cannot be known."""
+    possible = _possible_names(task_name, len(args), kwargs)
     masked = [
-        mask(value, all_text=True) if name is None else MASK if looks_secret(name) else mask(value)
-        for name, value in zip(parameter_names(task_name, len(args)), args, strict=True)
+        MASK if any(map(looks_secret, names)) else mask(value, all_text=not names)
+        for names, value in zip(possible, args, strict=True)
     ]
     return masked, mask(dict(kwargs))
 
@@ -96,11 +97,15 @@ def parameter_names(task_name: str, count: int) -> list[str | None]:
     """Name the first `count` positional arguments, with None where the code has no name."""
     if not count or (definition := registry.lookup(task_name)) is None:
         return [None] * count
-    try:
-        definition.signature.bind_partial(*range(count))
-    except TypeError:
-        return [None] * count
-    return [definition.parameter_name(index) for index in range(count)]
+    possible = definition.possible_parameters(count, ())
+    return [definition.parameter_name(i) if each else None for i, each in enumerate(possible)]
+
+
+def _possible_names(task_name: str, count: int, keywords: Collection[str]) -> list[list[str]]:
+    if not count or (definition := registry.lookup(task_name)) is None:
+        return [[]] * count
+    possible = definition.possible_parameters(count, keywords)
+    return [[parameter.name for parameter in each] for each in possible]
 
 
 def _counterparts(edited: Sequence[Any], original: Sequence[Any]) -> list[Any]:

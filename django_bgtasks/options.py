@@ -170,7 +170,17 @@ def _on_crash(value: object, what: str) -> str:
 def _on_failure(value: object, what: str) -> str:
     if not isinstance(value, str) and not hasattr(value, "enqueue"):
         raise TypeError(f"{what} must be a @background_task function or its name, not {value!r}.")
-    return task_name(getattr(value, "name", value), what)
+    return task_name(getattr(unbound(value, what), "name", value), what)
+
+
+def unbound(task: object, what: str) -> object:
+    """Refuse a method whose instance or subclass would be lost, where only its name is stored."""
+    if getattr(task, "is_bound", False):
+        raise TypeError(
+            f"{what} stores only a name, so {task!r} would lose its instance or subclass. "
+            "Take the method from the class that declares it, or write a function that calls it."
+        )
+    return task
 
 
 def _unique(value: object, what: str) -> bool | str:

@@ -21,12 +21,13 @@ LAYERS = {
     "shared by the ways in": "records selection",
     "public names": "__init__",
     "processes": "worker",
-    "task authors": "decorator context queues",
+    "task authors": "decorator methods wrapper context queues",
     "rows": "models migrations",
     "status changes": "store",
     "no database, no threads": """
         arguments backoff calls codec conf cron declarations definition durations exceptions job
         keys masking middleware options registry signals status times timetable wording
+        callables origins
     """,
 }
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS.values()) for part in parts.split()}

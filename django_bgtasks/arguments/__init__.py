@@ -20,6 +20,8 @@ __all__ = ["Arguments", "Parameter", "from_json", "from_words", "load", "paramet
 Arguments = tuple[list[Any], dict[str, Any]]
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+# An argument that a decorator consumes has no annotation.
+_UNKNOWN = Parameter(object, inspect.Parameter("unknown", inspect.Parameter.POSITIONAL_ONLY))
 
 
 @cache
@@ -93,7 +95,7 @@ def _match(
     names = [n for n, p in signature.parameters.items() if p.kind in _BY_KEYWORD]
     any_keyword = kinds.get(inspect.Parameter.VAR_KEYWORD)
     for name in keywords:
-        if name not in names and any_keyword is None:
+        if name not in names and any_keyword is None and definition.is_signature_certain:
             hint = options.suggest(name, names) if names else "It takes no keywords."
             raise InvalidOption(
                 f"{definition.name} has no parameter {name!r:.100}. {hint}", "kwargs"
@@ -103,14 +105,24 @@ def _match(
     except TypeError as error:
         field = "kwargs" if keywords and "positional" not in str(error) else "args"
         raise InvalidOption(f"{error}.", field) from None
-    positional = [p for p in known.values() if p.declared.kind <= inspect.Parameter.VAR_POSITIONAL]
+    possible = definition.possible_parameters(count, keywords)
+    if not _fits(signature, count, keywords):
+        for index, each in enumerate(possible):
+            if any(parameter.annotation != each[0].annotation for parameter in each):
+                reason = "A decorator hides which parameter this one is for. Give it by name."
+                raise InvalidOption(f"{definition.name}, argument {index + 1}: {reason}", "args")
     return (
-        [positional[min(index, len(positional) - 1)] for index in range(count)],
-        {
-            name: known[name] if name in names or not any_keyword else any_keyword
-            for name in keywords
-        },
+        [known[each[0].name] if each else _UNKNOWN for each in possible],
+        {name: known[name] if name in names else any_keyword or _UNKNOWN for name in keywords},
     )
+
+
+def _fits(signature: inspect.Signature, count: int, keywords: Mapping[str, Any]) -> bool:
+    try:
+        signature.bind(*range(count), **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def _refusal(definition: Definition, key: int | str, error: Exception) -> InvalidOption:

@@ -119,7 +119,7 @@ def _build(kind: Any, value: Any) -> Any:
         return value
     if isinstance(kind, type) and issubclass(kind, PurePath):
         return kind(msgspec.convert(value, str))
-    if isinstance(kind, type) and issubclass(kind, Model):
+    if isinstance(kind, type) and issubclass(kind, Model) and not kind._meta.abstract:
         return _fetch(kind, value)
     raise TypeError(f"A {getattr(kind, '__name__', kind)} cannot be made from JSON")
 

@@ -9,7 +9,7 @@ from typing import Any
 import django.tasks
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.tasks import signals
+from django.tasks import signals, task_backends
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.utils.json import normalize_json
@@ -18,6 +18,7 @@ from django_bgtasks import options, registry
 from django_bgtasks.backend import results
 from django_bgtasks.backend.declarations import Declaration
 from django_bgtasks.backend.results import DjangoTask, Result
+from django_bgtasks.calls import Terms
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
 from django_bgtasks.store import tables
 
@@ -63,7 +64,9 @@ class Backend(BaseTaskBackend):
         super().validate_task(task)
         # What Django's own backends accept, and no more, so that the code runs on those too.
         args, kwargs = normalize_json(args), normalize_json(kwargs)
-        row = self.declare(task, {}).configured_as(task).enqueue(*args, **kwargs)
+        adopter = self if task.func in Declaration.by_function else _first_backend()
+        declaration = adopter.declare(task, {})
+        row = declaration.on(self.alias).configured_as(task).enqueue(*args, **kwargs)
         result = results.of_row(row, task, self.alias)
         signals.task_enqueued.send(type(self), task_result=result)
         return result
@@ -79,11 +82,12 @@ class Backend(BaseTaskBackend):
             raise TaskResultDoesNotExist(f"{result_id}: {error}") from None
         if declaration is None:
             raise TaskResultDoesNotExist(f"{result_id}: {row.name} is not made with @task.")
-        return results.of_row(row, declaration.as_stored(row, self.alias), self.alias)
+        alias = declaration.on(Terms.decode(row.terms).backend).alias
+        return results.of_row(row, declaration.as_stored(row, alias), alias)
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
         try:
-            self._defaults()
+            self.defaults()
         except ImproperlyConfigured as error:
             return [checks.Error(str(error), id="bgtasks.E020")]
         return []
@@ -91,7 +95,7 @@ class Backend(BaseTaskBackend):
     def declare(self, task: DjangoTask, extras: Mapping[str, Any]) -> Declaration:
         """Register the task's function, unless it is already."""
         if (known := Declaration.by_function.get(task.func)) is None:
-            return Declaration(task, self, self._defaults(), extras)
+            return Declaration(task, self, extras, is_own=True)
         if task.takes_context != known.task.takes_context or extras not in ({}, known.extras):
             raise InvalidTask(
                 f"{task.module_path} is already a task, with other options. "
@@ -110,15 +114,21 @@ class Backend(BaseTaskBackend):
 
     def _adopt(self, task: DjangoTask) -> None:
         try:
-            self.declare(task, {})
+            _first_backend().declare(task, {})
         except (TypeError, InvalidTask):
             # Its own backend may run it. Sending it here raises this error, in the caller.
             return
 
-    def _defaults(self) -> Mapping[str, Any]:
+    def defaults(self) -> Mapping[str, Any]:
+        """Return the checked `OPTIONS`."""
         where = f"TASKS[{self.alias!r}]['OPTIONS']"
         try:
             options.clean(self.options, _SHARED_OPTIONS, where)
         except InvalidOption as error:
             raise ImproperlyConfigured(error) from None
         return self.options
+
+
+def _first_backend() -> Backend:
+    """Return the backend that adopts the tasks of others, which every process must agree on."""
+    return next(each for each in task_backends.all() if isinstance(each, Backend))

@@ -9,32 +9,34 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import django.tasks
 from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.core.signals import setting_changed
 from django.db import Error
-from django.tasks import TaskContext
-from django.tasks.backends.base import BaseTaskBackend
+from django.dispatch import receiver
+from django.tasks import TaskContext, task_backends
 
+from django_bgtasks import registry
 from django_bgtasks.backend import claimed, results
 from django_bgtasks.backend.attempts import Attempt
 from django_bgtasks.backend.claimed import ClaimedRow
 from django_bgtasks.backend.results import DjangoTask
-from django_bgtasks.decorator import BackgroundTask, background_task
+from django_bgtasks.calls import Terms
 from django_bgtasks.definition import Definition
 from django_bgtasks.job import Job, current_job
+from django_bgtasks.wrapper import BackgroundTask
 
 if TYPE_CHECKING:
+    from django_bgtasks.backend.contract import Backend
     from django_bgtasks.models import Task
 
 
 class Declaration:
+    """A function with the options of one backend. Only that of its own backend is registered."""
+
     by_function: ClassVar[dict[Callable[..., Any], "Declaration"]] = {}
     by_definition: ClassVar[dict[Definition, "Declaration"]] = {}
 
     def __init__(
-        self,
-        task: DjangoTask,
-        backend: BaseTaskBackend,
-        defaults: Mapping[str, Any],
-        extras: Mapping[str, Any],
+        self, task: DjangoTask, backend: "Backend", extras: Mapping[str, Any], *, is_own: bool
     ) -> None:
         self.task, self.extras = task, extras
         self.sender, self.alias = type(backend), backend.alias
@@ -42,21 +44,35 @@ class Declaration:
         # A bound method has the function's signature, less its first parameter.
         as_enqueued = MethodType(task.func, self) if task.takes_context else task.func
         body = self._async_body() if iscoroutinefunction(task.func) else self._body()
-        given = {"retries": 0, **defaults, **extras}
+        given = {"retries": 0, **backend.defaults(), **extras}
         given |= {"queue_name": task.queue_name, "priority": int(task.priority)}
         if isinstance(hook := given.get("on_failure"), django.tasks.Task):
             # Its own `name` lacks the module.
             known = self.by_function.get(hook.func)
             given["on_failure"] = known.background.name if known else hook.module_path
-        self.background: BackgroundTask[..., Any] = background_task(**given)(
-            wraps(as_enqueued)(body)
-        )
-        definition = self.background.definition
-        # Django checks no call, so its tasks may have a decorator that supplies arguments.
-        definition.checks_calls = not hasattr(task.func, "__wrapped__")
+        definition = Definition(as_enqueued, given, wraps(task.func)(body))
+        definition.check_schedule()
+        # A worker sets the deadline before it looks at the backend, so the call takes it along.
+        using = {} if is_own else {"backend": self.alias, "timeout": definition.policy.timeout}
+        self.background = definition.task = BackgroundTask[..., Any](definition, using)
         self._queue_name = definition.declared["queue_name"]
         self._placed = lru_cache(maxsize=64)(self._place)
-        self.by_function[task.func] = self.by_definition[definition] = self
+        self.elsewhere: dict[str, Declaration] = {}
+        if is_own:
+            definition.for_backend = lambda alias: self.on(alias).background.definition
+            registry.register(definition)
+            self.by_function[task.func] = self.by_definition[definition] = self
+
+    def on(self, alias: str | None) -> "Declaration":
+        """Return the function with the options of `alias`, or its own if that is not this queue."""
+        if alias is None or alias == self.alias or alias not in task_backends.settings:
+            return self
+        if alias not in self.elsewhere:
+            backend: Any = task_backends[alias]
+            if not hasattr(backend, "declare"):
+                return self
+            self.elsewhere[alias] = Declaration(self.task, backend, self.extras, is_own=False)
+        return self.elsewhere[alias]
 
     def configured_as(self, task: DjangoTask) -> "BackgroundTask[..., Any]":
         """Return the registered task with what Django's `using()` changed."""
@@ -111,8 +127,9 @@ class Declaration:
 
     def _attempt(self, args: Any, kwargs: dict[str, Any]) -> Attempt:
         job: Job = current_job.get()  # type: ignore[assignment]
-        task = self._in(job.claim.queue_name, -job.claim_order)
-        return Attempt(job, self.sender, results.of_job(job, task, args, kwargs))
+        sent_to = self if job.terms is None else self.on(Terms.decode(job.terms).backend)
+        task = sent_to._in(job.claim.queue_name, -job.claim_order)
+        return Attempt(job, sent_to.sender, results.of_job(job, task, args, kwargs))
 
     def _start_in_full(self, attempt: Attempt) -> None:
         """First fill in the times and the earlier errors. An outage does not fail the task."""
@@ -129,8 +146,15 @@ class Declaration:
         return True
 
     def _fill_in(self, attempt: Attempt, row: ClaimedRow) -> None:
-        task = self.as_stored(row, self.alias)
+        task = self.as_stored(row, attempt.result.backend)
         results.change(attempt.result, task=task, **results.history_of(row))
+
+
+@receiver(setting_changed)
+def _forget_other_backends(setting: str, **kwargs: object) -> None:
+    if setting in ("TASKS", "BGTASKS"):
+        for declaration in Declaration.by_definition.values():
+            declaration.elsewhere.clear()
 
 
 def _with(task: DjangoTask, **changes: Any) -> DjangoTask:

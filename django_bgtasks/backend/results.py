@@ -37,7 +37,7 @@ def of_row(row: "Task", task: DjangoTask, alias: str) -> Result:
     return _new(
         task=task,
         id=str(row.id),
-        status=_STATUSES.get(row.status, TaskResultStatus.READY),
+        status=_status(row),
         finished_at=row.finished_at,
         args=list(args),
         kwargs=kwargs,
@@ -45,6 +45,14 @@ def of_row(row: "Task", task: DjangoTask, alias: str) -> Result:
         _return_value=row.result,
         **history_of(row),
     )
+
+
+def _status(row: "Task") -> TaskResultStatus:
+    # A success with an error in the same attempt lost its result, and None would pass for that.
+    if row.status == Status.SUCCEEDED and row.error_type and row.encoded_result is None:
+        if tables.errors().filter(task_id=row.id, attempt=row.attempts, type="Unstorable").exists():
+            return TaskResultStatus.FAILED
+    return _STATUSES.get(row.status, TaskResultStatus.READY)
 
 
 def history_of(row: "Task | ClaimedRow") -> dict[str, Any]:

@@ -33,6 +33,7 @@ _decode_call = msgspec.json.Decoder(Call).decode
 
 def revise(row: "Schedule", changed: Collection[str], now: datetime) -> None:
     """Check what has changed in `row`, and work out all that follows. This writes nothing."""
+    _checked("task_name", options.unbound, row.task_name)
     if "status" in changed:
         row.status = _checked("status", _switch, row.status)
     if "run_count" in changed:
@@ -155,6 +156,7 @@ def _is_same(row: "Schedule", name: str, value: Any) -> bool:
 
 
 def _comparable(name: str, value: Any) -> Any:
+    options.unbound(value, name)
     if name in ("args", "kwargs"):
         return codec.encode(list(value) if isinstance(value, tuple) else value)
     return timetable.clean_field(name, value) if name in timetable.RULES else exact(value)

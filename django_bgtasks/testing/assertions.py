@@ -6,6 +6,7 @@ from asgiref.sync import sync_to_async
 
 from django_bgtasks import codec, registry
 from django_bgtasks.definition import Definition
+from django_bgtasks.methods import BoundMethod, ClassMethod
 from django_bgtasks.status import PENDING, status_in
 from django_bgtasks.store import tables
 
@@ -16,15 +17,25 @@ _MOST_SHOWN = 20
 
 
 def enqueued(task: Any = None) -> list["Task"]:
-    """Return the tasks that wait to run, oldest first: all, or those of one function or name."""
+    """Return the tasks that wait to run, oldest first: all, or those of one function or name.
+
+    A method that is taken from an instance or a class stands for the calls made through that.
+    """
     waiting = tables.tasks().filter(status_in(*PENDING)).order_by("id")
-    return list(waiting if task is None else waiting.filter(name=_definition(task).name))
+    if task is None:
+        return list(waiting)
+    rows = waiting.filter(name=_definition(task).name)
+    return list(
+        filter(task.is_target_of, rows) if isinstance(task, BoundMethod | ClassMethod) else rows
+    )
 
 
 def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> "Task":
     """Return the one waiting call of `task` with these arguments, or fail the test."""
     __tracebackhide__ = True
     definition = _definition(task)
+    if isinstance(task, BoundMethod):
+        args = (task.instance, *args)
     wanted = definition.arguments(args, kwargs)
     matches = [
         row

@@ -1,7 +1,7 @@
 """What the end of a task's body means: the outcome to record, the log line and the signal."""
 
 import logging
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from django.conf import settings as django_settings
@@ -10,6 +10,7 @@ from django_bgtasks import backoff, codec, registry, signals
 from django_bgtasks.calls import Terms
 from django_bgtasks.conf import settings
 from django_bgtasks.context import context_of
+from django_bgtasks.definition import Policy
 from django_bgtasks.exceptions import (
     Fail,
     Interruption,
@@ -44,10 +45,15 @@ def of_result(job: Job, result: Any) -> Outcome:
             "The task returned a coroutine, which nobody would await. "
             "A decorator has hidden that it is async: make the wrapper `async def`."
         )
+    if type(result) in (GeneratorType, AsyncGeneratorType):
+        raise Fail("The task returned a generator, which nobody would run. Return a list.")
     try:
         return Outcome(Verdict.SUCCEEDED, codec.encode(result))
     except Exception as error:
         # The work is done, so it must not run again.
+        if job.announcer is not None:
+            # Django's tasks have no way to succeed without their result.
+            raise Fail(f"The result is lost: {error}") from error
         logger.warning("%s #%d succeeded, but its result is lost: %s", job.name, job.id, error)
         return Outcome(Verdict.SUCCEEDED, problem=Problem.of(error))
 
@@ -97,7 +103,7 @@ def retries(job: Job) -> int:
 
 def retry_delay(job: Job) -> float:
     try:
-        return job.definition.policy.retry_delay(job.failures + 1)  # type: ignore[no-any-return]
+        return _policy(job).retry_delay(job.failures + 1)
     except Exception:
         logger.exception("The `backoff` of %s is broken, so the default applies.", job.name)
         return backoff.retry_delay(_FALLBACK_BACKOFF, job.failures + 1)
@@ -106,4 +112,8 @@ def retry_delay(job: Job) -> float:
 def _is_passing(job: Job, error: BaseException) -> bool:
     if isinstance(error, Fail | Undecodable):
         return False
-    return isinstance(error, (Retry, TaskTimeout, *job.definition.policy.retry_on))
+    return isinstance(error, (Retry, TaskTimeout, *_policy(job).retry_on))
+
+
+def _policy(job: Job) -> Policy:
+    return job.definition.policy_under(Terms.decode(job.terms))  # type: ignore[no-any-return]
