@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache, partial, update_wrapper
 from inspect import Parameter, Signature
-from types import FunctionType
+from types import MethodType
 from typing import Any
 
 from asgiref.sync import SyncToAsync, iscoroutinefunction, sync_to_async
@@ -74,10 +74,14 @@ def signatures(function: Function) -> tuple[Signature, Signature]:
     consume arguments, so the function below it only suggests what they are.
     """
     function = _skip_transparent(function)
+    if type(function) is MethodType:
+        own, likeliest = signatures(function.__func__)
+        bound = _without_first(own)
+        return bound, bound if likeliest is own else _without_first(likeliest)
     own = _ANY_CALL if _mimics(function) else _signature(function, follow_wrapped=False)
     if not any(each.kind in _VARIADIC for each in own.parameters.values()):
         return own, own
-    if hasattr(function, "__wrapped__") and not inspect.ismethod(function):
+    if hasattr(function, "__wrapped__"):
         inner = signatures(function.__wrapped__)[1]
     else:
         inner = _signature(function, follow_wrapped=True)
@@ -96,7 +100,7 @@ def _wraps_async(function: Function) -> bool:
 
 def _mimics(function: Any) -> bool:
     """Whether a wrapper shows the signature of what it wraps: a proxy, or by `wraps` copying it."""
-    if inspect.isfunction(function) and type(function) is not FunctionType:
+    if function.__class__ is not type(function):
         return True
     inner = getattr(getattr(function, "__wrapped__", None), "__signature__", None)
     return inner is not None and inner is getattr(function, "__signature__", None)
@@ -106,6 +110,12 @@ def _signature(function: Function, *, follow_wrapped: bool) -> Signature:
     with suppress(ValueError):  # Many builtins have none.
         return inspect.signature(function, follow_wrapped=follow_wrapped, **_SIGNATURE_OPTIONS)
     return _ANY_CALL
+
+
+def _without_first(signature: Signature) -> Signature:
+    parameters = list(signature.parameters.values())
+    is_named = bool(parameters) and parameters[0].kind in POSITIONAL
+    return signature.replace(parameters=parameters[1:]) if is_named else signature
 
 
 def _merged(outer: Signature, inner: Signature) -> Signature:

@@ -63,7 +63,7 @@ class BoundMethod(BackgroundTask[..., Any]):
     is_bound = True
 
     def __init__(self, method: ModelMethod, instance: object) -> None:
-        vars(self).update(vars(method))
+        self.__dict__ = method.__dict__.copy()
         self._method, self.instance = method, instance
         self.__wrapped__ = MethodType(method.__wrapped__, instance)
 
@@ -193,7 +193,7 @@ def _calling_on_class(definition: Definition, owner: type) -> callables.Function
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         job = current_job.get()
-        path = Terms.decode(job and job.terms).subclass
+        path = Terms.decode(job.terms).subclass if job else None
         if (cls := _subclass(owner, path) if path else owner) is None:
             raise Undecodable(
                 f"This worker knows no subclass {path!r:.200} of {owner.__name__}. "
@@ -210,6 +210,7 @@ def _subclass(owner: type, path: str) -> type | None:
 
 
 def _descendants(cls: type) -> Iterator[type]:
-    for child in type.__subclasses__(cls):
+    children: list[type] = cls.__subclasses__()
+    for child in children:
         yield child
         yield from _descendants(child)

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+S = TypeVar("S")
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
 Duration = float | timedelta
@@ -94,17 +95,17 @@ class BackgroundTask(Generic[P, R]):
             return function(*args, **kwargs)  # type: ignore[no-any-return]
 
     if TYPE_CHECKING:
-        # At run time only a task that is declared in a class binds, as a class of `methods`.
+        # At run time only a task that is declared in a class binds: see `methods`.
         @overload
-        def __get__(
-            self: "BackgroundTask[Concatenate[type[T], Q], R]", instance: object, owner: type[T]
-        ) -> "BackgroundTask[Q, R]": ...
+        def __get__(  # type: ignore[misc]
+            self: Callable[Concatenate[type[T], Q], S], instance: object, owner: type[T]
+        ) -> "BackgroundTask[Q, S]": ...
         @overload
         def __get__(self, instance: None, owner: type) -> Self: ...
         @overload
         def __get__(
-            self: "BackgroundTask[Concatenate[M, Q], R]", instance: M, owner: type
-        ) -> "BackgroundTask[Q, R]": ...
+            self: Callable[Concatenate[M, Q], S], instance: M, owner: type
+        ) -> "BackgroundTask[Q, S]": ...
         @overload
         def __get__(self, instance: object, owner: type) -> Self: ...
         def __get__(self, instance: object, owner: type) -> object: ...
@@ -117,7 +118,7 @@ class BackgroundTask(Generic[P, R]):
         using = {**self._using, **options.clean(changes, options.USING, f"{self.name}.using()")}
         self.definition.check_options(self.definition.declared | using)
         changed = object.__new__(type(self))
-        vars(changed).update(vars(self))
+        changed.__dict__ = self.__dict__.copy()
         changed._configure(using)
         return changed
 

@@ -34,6 +34,7 @@ class Declaration:
 
     by_function: ClassVar[dict[Callable[..., Any], "Declaration"]] = {}
     by_definition: ClassVar[dict[Definition, "Declaration"]] = {}
+    background: BackgroundTask[..., Any]
 
     def __init__(
         self, task: DjangoTask, backend: "Backend", extras: Mapping[str, Any], *, is_own: bool
@@ -54,7 +55,7 @@ class Declaration:
         definition.check_schedule()
         # A worker sets the deadline before it looks at the backend, so the call takes it along.
         using = {} if is_own else {"backend": self.alias, "timeout": definition.policy.timeout}
-        self.background = definition.task = BackgroundTask[..., Any](definition, using)
+        self.background = definition.task = BackgroundTask(definition, using)
         self._queue_name = definition.declared["queue_name"]
         self._placed = lru_cache(maxsize=64)(self._place)
         self.elsewhere: dict[str, Declaration] = {}

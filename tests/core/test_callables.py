@@ -7,6 +7,7 @@ import os
 from datetime import date
 from functools import cache, partial, update_wrapper, wraps
 from io import StringIO
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -30,6 +31,9 @@ def pair(first, second=None):
 
 async def apair(first, second=None):
     return [first, second]
+
+
+def log_in(user, password, note=""): ...
 
 
 def passing(function):
@@ -105,6 +109,15 @@ class Wrapper:
         return self.__wrapped__("given", *args)
 
 
+class Proxy(Wrapper):
+    """Passes for the function, as the decorators of `wrapt` do."""
+
+    __class__ = property(lambda self: type(self.__wrapped__))
+
+    def __getattr__(self, name):
+        return getattr(self.__wrapped__, name)
+
+
 CALLS = {
     "injecting": (injecting(injecting(pair)), (), {}, ["given", "given"]),
     "injecting, over a set signature": (injecting(signed(pair)), (), {}, ["given", None]),
@@ -129,6 +142,8 @@ CALLS = {
     "wrapper object": (Wrapper(pair), (), {}, ["given", None]),
     "wrapper object over async": (Wrapper(apair), (), {}, ["given", None]),
     "bound method": (Pairing(1).method, (2,), {}, [1, 2]),
+    "bound method, injecting": (MethodType(injecting(pair), 2), (), {}, ["given", 2]),
+    "proxy": (Proxy(pair), (), {}, ["given", None]),
     "builtin without a signature": (max, (1, 2), {}, 2),
 }
 
@@ -167,6 +182,7 @@ def test_a_worker_returns_what_a_plain_call_does(function, args, kwargs, result)
         partial(pair, second=1),
         Pairing(1),
         Pairing(1).method,
+        MethodType(transaction.atomic(log_in), 1),
     ],
 )
 def test_a_call_that_surely_cannot_fit_is_refused(function):
@@ -209,9 +225,6 @@ def test_keys_tell_apart_the_calls_of_a_decorated_function():
     assert by_tenant.enqueue(1, tenant="a") == by_tenant.enqueue(2, tenant="a")
     with pytest.raises(InvalidOption, match="Pass it by keyword"):
         by_order.enqueue(1)
-
-
-def log_in(user, password, note=""): ...
 
 
 def unlock(password, note=""): ...
