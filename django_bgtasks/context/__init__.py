@@ -1,7 +1,6 @@
 """`current_task()`: what a running task can know of itself, and how a long one resumes."""
 
 import inspect
-import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar, overload
@@ -11,17 +10,17 @@ from django.db.models import QuerySet
 
 from django_bgtasks import codec, options
 from django_bgtasks.calls import Terms
-from django_bgtasks.context.iteration import Iteration, site_of, source_of
-from django_bgtasks.context.journal import Journal, Witness
+from django_bgtasks.context.iteration import Iteration, source_of
 from django_bgtasks.context.scopes import Scope
 from django_bgtasks.context.steps import NOT_STORED, Step
+from django_bgtasks.context.storage import RollbackDetector, Storage
 from django_bgtasks.context.upstream import Upstream
 from django_bgtasks.durations import to_seconds
 from django_bgtasks.exceptions import Unresumable
 from django_bgtasks.job import Job, current_job
 from django_bgtasks.store.checkpoints import MAIN
 
-__all__ = ["TaskContext", "current_task"]
+__all__ = ["TaskContext", "context_of", "current_task"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,13 +37,17 @@ def current_task() -> "TaskContext":
 
 
 def context_of(job: Job) -> "TaskContext":
+    """Return an attempt's context, which is made on first use."""
     if job.context is None:
         job.context = TaskContext(job)
     return job.context  # type: ignore[no-any-return]
 
 
 class TaskContext:
-    """Each method is a safe point, where a timeout or a cancellation is raised."""
+    """The running task as its own code sees it: its identity, progress, steps and loops.
+
+    Each method is a safe point, where a timeout or a cancellation is raised.
+    """
 
     def __init__(self, job: Job | None) -> None:
         self._job = job
@@ -54,7 +57,7 @@ class TaskContext:
         self.attempt: int = 1 if job is None else job.attempt
         self.upstream = Upstream(self.id)
         self._top: Scope | None = None
-        self._last_checkpoint: tuple[Any, Witness] | None = None
+        self._last_checkpoint: tuple[object, RollbackDetector] | None = None
 
     def set_progress(self, done: float, total: float | None = None, message: str = "") -> None:
         """Report progress. It only notes the figures, which the worker writes in the background."""
@@ -79,18 +82,18 @@ class TaskContext:
             return known[0]
         if job is None or (known is None and not Terms.decode(job.terms).has_checkpoint):
             return None
-        text = self._top_of(job).journal.read(MAIN)
-        self._last_checkpoint = None if text is None else codec.decode(text), Witness()
+        text = self._top_of(job).storage.read(MAIN)
+        self._last_checkpoint = None if text is None else codec.decode(text), RollbackDetector()
         return self._last_checkpoint[0]
 
     async def alast_checkpoint(self) -> Any:
         return await sync_to_async(lambda: self.last_checkpoint)()
 
-    def checkpoint(self, value: Any) -> None:
+    def checkpoint(self, value: object) -> None:
         """Store a value, which a later attempt finds as `last_checkpoint`."""
         self._checkpoint(value, codec.encode(value))
 
-    async def acheckpoint(self, value: Any) -> None:
+    async def acheckpoint(self, value: object) -> None:
         # Encoded here, before another coroutine can change it.
         await sync_to_async(self._checkpoint)(value, codec.encode(value))
 
@@ -119,15 +122,17 @@ class TaskContext:
         self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
 
-    async def astep(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    async def astep(
+        self, name: str, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> object:
         """As `step`. A synchronous function runs off the event loop."""
         step = self._begin_step(name, function)
         if step is None:
-            return await _call(function, args, kwargs)
+            return await _call(function, *args, **kwargs)
         with step.running():
             result = await sync_to_async(step.stored_result)()
             if result is NOT_STORED:
-                result = await _call(function, args, kwargs)
+                result = await _call(function, *args, **kwargs)
                 await sync_to_async(step.save)(result)
         self._safe_point()
         return result
@@ -154,20 +159,23 @@ class TaskContext:
         return self._iteration(items, name, save_every, chunk_size)
 
     def _iteration(
-        self, items: Any, name: str | None, save_every: object, chunk_size: int
+        self, items: object, name: str | None, save_every: object, chunk_size: int
     ) -> Iteration[Any]:
-        caller = sys._getframe(2)
         return Iteration(
             self._scope("iterate()"),
             source_of(items, options.whole_number(1, 10_000)(chunk_size, "chunk_size")),
-            site_of(caller.f_code, caller.f_lasti) if name is None else _label(name),
+            None if name is None else _label(name),
             to_seconds(save_every, "save_every"),
         )
 
-    def _checkpoint(self, value: Any, text: str) -> None:
+    def _checkpoint(self, value: object, text: str) -> None:
         if (top := self._scope("checkpoint()")) is not None:
-            top.journal.write_main(text)
-        self._last_checkpoint = value, Witness()
+            # A retry may read this, pass over those loops, and meet one with the same items.
+            for scope in top.current().outwards():
+                while scope.ended_loops:
+                    scope.ended_loops.pop().mark_ambiguous(by_checkpoint=True)
+            top.storage.write_checkpoint(text)
+        self._last_checkpoint = value, RollbackDetector()
         self._safe_point()
 
     def _begin_step(self, name: str, function: object) -> Step | None:
@@ -197,7 +205,7 @@ class TaskContext:
         return self._top_of(self._job)
 
     def _top_of(self, job: Job) -> Scope:
-        self._top = self._top or Scope(Journal(job))
+        self._top = self._top or Scope(Storage(job))
         return self._top
 
 
@@ -207,7 +215,7 @@ def _label(name: object) -> str:
     return name
 
 
-async def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+async def _call(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> object:
     if iscoroutinefunction(function):
         return await function(*args, **kwargs)
     result = await sync_to_async(lambda: function(*args, **kwargs))()

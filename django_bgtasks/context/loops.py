@@ -1,139 +1,226 @@
-"""One pass of `task.iterate()`: its position, and when that is saved."""
+"""A loop is one pass of `task.iterate()`. This module decides where it starts, and when it saves.
+
+A loop's identity is its name, if it has one, and its query or first item. Nothing shows what work
+its body does, so two loops with one identity could take each other's place. Once a task has shown
+that it may have two, their place is marked ambiguous, and they start over on every attempt.
+"""
 
 import logging
+import math
+from collections.abc import Iterator
+from copy import copy
+from secrets import token_hex
 from time import monotonic
-from typing import Any
+
+from django.utils import timezone
 
 from django_bgtasks import codec
-from django_bgtasks.context.journal import Witness
-from django_bgtasks.context.querysets import PinnedRows
+from django_bgtasks.context.places import Identity, Place
+from django_bgtasks.context.querysets import PinnedRows, to_timestamp
 from django_bgtasks.context.scopes import Scope, innermost
-from django_bgtasks.context.sources import Position, Source
-from django_bgtasks.exceptions import Unresumable
+from django_bgtasks.context.sources import Chunk, Position, Source
+from django_bgtasks.context.storage import RollbackDetector
+from django_bgtasks.exceptions import Interruption, Unresumable
 from django_bgtasks.store.checkpoints import Entry
 
 logger = logging.getLogger(__name__)
 
-# A write takes about this long, so quicker items are saved together.
+# A write takes about this many seconds, so quicker items are saved together.
 QUICK_ITEM = 0.002
+# Each loop that is left by `break` seems to enclose the next, and that chain must not grow forever.
+MAX_NESTING = 50
+
+_ALIKE = (
+    "Two iterate() loops go through the same items, and the first resumed from a place that may "
+    "be the other's, so it may have skipped items. Give each loop its own name=."
+)
+
+
+class AmbiguousLoop(Interruption):
+    """Ends an attempt without spending a retry, as one of its loops may have skipped items."""
 
 
 class Loop:
-    """Its constructor and `save` use the database. `begin_item` and `finish_item` do not."""
+    """Keeps one loop's place. Only `open`, `save`, `finish` and `mark_ambiguous` query."""
 
-    def __init__(
-        self, parent: Scope, source: Source, site: str, runner: object, save_every: float
-    ) -> None:
-        self.is_open = True
-        self._parent, self._save_every = parent, save_every
-        self._journal, self._job = parent.journal, parent.journal.job
-        self._reports_progress = not parent.loops
-        self._site = parent.name(f"loop {site}")
-        self.name = self._take_name(site, source, runner)
-        if self._site not in parent.stored_loops:
-            parent.stored_loops[self._site] = self._journal.read_scope(self._site)
-        others = parent.stored_loops[self._site]
-        text = others.pop(self.name, None)
-        stored = _position(text)
+    def __init__(self, scope: Scope, label: str | None, save_every: float) -> None:
+        if scope.loop is not None and len(scope.enclosing_loops()) >= MAX_NESTING:
+            scope = scope.loop.assume_left(Unresumable(f"Loops nest at most {MAX_NESTING} deep."))
+        self._scope, self._storage, self._job = scope, scope.storage, scope.storage.job
+        self._is_named = label is not None
+        self._label = f"loop {label}" if self._is_named else "loop"
+        self._group = scope.row_name(self._label, "places")
+        self._save_every = save_every
+        self._reports_progress = not scope.enclosing_loops()
+        self._obsolete: set[str] = set()
+        self._refusal: Unresumable | None = None
+        self._has_duplicate = self._precedes_checkpoint = False
+        # Whether the place has changed since it was last written.
+        self.has_moved = True
 
+    def open(self, source: Source) -> Iterator[Chunk]:
+        """Decide where the loop starts, and return its items from there."""
+        digest, times = source.identity()
+        now = to_timestamp(timezone.now())
+        claimed_at = now - (monotonic() - self._job.claim.at)
+        self._identity = Identity(f"{digest} {self._label}", times, claimed_at, now)
+        self._transaction = RollbackDetector()
+
+        duplicates = self._mark_duplicates()
+        self._has_duplicate = bool(duplicates)
+        self._take_place()
+        if all(other._scope is not self._scope for other in duplicates):
+            self._scope.loops.setdefault(self._identity.digest, []).append(self)
         if isinstance(source, PinnedRows):
             self._pin(source)
-        position, self.chunks = source.resume(stored)
-        self._done, self._total, self._mark = position
-        self._beaten_at = -1
-        if text is None or position.done < stored.done:
-            self._start_over([stored] if text else [_position(each) for each in others.values()])
+        stored = self._place.position
+        self._start, chunks = source.resume(stored)
+        self._place.position = self._start
 
-        parent.own(self.name)
-        self._witness = Witness()
-        self._obsolete: set[str] = set()
-        self._item: Scope | None = None
-        self._item_mark: Any = None
-        self._saved_at = self._began_at = monotonic()
+        # Only an item beyond `_best` is progress that resets the retry count.
+        if self._place.is_ambiguous:
+            self._best = math.inf
+        elif not self._has_resumed:
+            self._best = self._best_of([place.position for place in self._stored().values()])
+        else:
+            self._best = self._best_of([stored] if self._start.done < stored.done else [])
+        self._saved_at = monotonic()
         self._report()
+        return chunks
 
-    def begin_item(self, mark: Any) -> None:
+    def begin_item(self, cursor: object) -> None:
         self._job.safe_point()
-        is_new_ground = self._done > self._beaten_at
-        self._item = Scope(self._journal, self._parent, (self.name, mark), self, is_new_ground)
-        self._item_mark = mark
+        self._cursor, path = cursor, (self.name, self._place.run, cursor)
+        is_repeat = self._place.position.done <= self._best
+        self._item = Scope(self._storage, self._scope, path, self, is_repeat)
         innermost.set(self._item)
         self._began_at = monotonic()
 
     def finish_item(self) -> bool:
         """Note that the loop's body got through its item. Return whether a save is due."""
-        item, self._item = self._item, None
-        if item is None:
-            return False
+        item, place = self._item, self._place
+        if self._refusal is not None:
+            raise self._refusal
         if (here := innermost.get()) is not item and (not here or item not in here.outwards()):
             raise Unresumable(
                 "Two iterate() loops took turns, as zip() makes them, and could not resume in "
                 "step. Iterate over one list of pairs instead."
             )
-        self._done += 1
-        self._mark = self._item_mark
+        innermost.set(self._scope)
+        if self._identity.digest in item.loops and not self._has_duplicate:
+            place.nests_itself, place.is_ambiguous = True, False
+        place.position = Position(place.position.done + 1, place.position.total, self._cursor)
+        self.has_moved = True
         self._obsolete |= item.rows
-        self._journal.unsaved[self.name] = self.save
+        self._storage.unsaved[self.name] = self.save
         self._report()
         now = monotonic()
         return now - self._began_at >= QUICK_ITEM or now - self._saved_at >= self._save_every
 
     def finish(self) -> None:
-        self._total = self._done  # Rows may have gone since they were counted.
+        # Rows may have gone since they were counted.
+        self._place.position = self._place.position._replace(total=self._place.position.done)
         self._report()
-        if self.name in self._journal.unsaved:
+        if self.name in self._storage.unsaved:
             self.save()
+        if not self._is_named and self._place.position.done:
+            self._scope.ended_loops.append(self)
         self._job.safe_point()
 
+    def assume_left(self, refusal: Unresumable) -> Scope:
+        """Move the calling code out of this loop. If the loop goes on, it raises `refusal`."""
+        self._refusal = refusal
+        innermost.set(self._scope)
+        return self._scope
+
     def save(self) -> None:
-        # What was done in a transaction that has been rolled back since was not done.
-        if not self._witness.saw_rollback:
-            advances = self._done > self._beaten_at
-            self._parent.save(self.entry(), self.take_obsolete(), advances=advances)
-        self._journal.unsaved.pop(self.name, None)
+        is_further = self._place.position.done > max(self._start.done, self._best)
+        advances = is_further and not self._transaction.saw_rollback
+        self._scope.save(self.take_entry(), obsolete=self.take_obsolete(), advances=advances)
+        # A rollback may undo this write, so the mark is written again when the attempt ends.
+        if not self._place.is_ambiguous:
+            self._storage.unsaved.pop(self.name, None)
         self._saved_at = monotonic()
 
-    def entry(self) -> Entry:
-        position = Position(self._done, self._total, self._mark)
-        return Entry(self.name, codec.encode(position._asdict()), self._site)
+    def take_entry(self) -> Entry:
+        self.has_moved = False
+        place = copy(self._place)
+        if self._transaction.saw_rollback:
+            place.position = self._start  # The items since then were undone.
+        return Entry(self.name, place.encode(), self._group)
 
     def take_obsolete(self) -> set[str]:
         """Return the rows of the steps and loops inside finished items, to be deleted."""
         obsolete, self._obsolete = self._obsolete, set()
         return obsolete
 
-    def _take_name(self, site: str, source: Source, runner: object) -> str:
-        """Loops differ by their place in the code and their items, and failing that by turn."""
-        parent = self._parent
-        kind = parent.name(f"loop {site}", source.identity())
-        if parent.loop_runners.setdefault(kind, runner) != runner:
-            raise Unresumable(
-                f"Concurrent loops at {site} go through the same items, so a retry could not "
-                "tell them apart. Give each its own name=."
-            )
-        turn = parent.loop_counts[kind] = parent.loop_counts.get(kind, 0) + 1
-        return parent.name(f"loop {site}", kind, turn)
+    def mark_ambiguous(self, *, by_checkpoint: bool = False) -> None:
+        self._precedes_checkpoint |= by_checkpoint
+        if not self._place.is_ambiguous:
+            self._place.is_ambiguous = True
+            self._storage.unsaved[self.name] = self.save
+            self.save()
+
+    def _mark_duplicates(self) -> list["Loop"]:
+        """Mark and return this attempt's earlier loops that have this one's identity."""
+        duplicates, enclosing = [], self._scope.enclosing_loops()
+        for scope in self._scope.outwards():
+            for other in scope.loops.get(self._identity.digest, ()):
+                is_nested = other in enclosing and other._place.nests_itself
+                if self._identity.matches(other._identity) and not is_nested:
+                    other._has_duplicate |= other not in enclosing
+                    other.mark_ambiguous()
+                    duplicates.append(other)
+            # An item may have been left by `break`, but the end of a step is certain.
+            if scope.loop is None:
+                break
+        if resumed := [other for other in duplicates if other._has_resumed]:
+            # A task whose checkpoint says that the loop is done would not go through it again.
+            if any(other._precedes_checkpoint for other in resumed):
+                raise Unresumable(_ALIKE)
+            logger.warning("%s #%d starts over. %s", self._job.name, self._job.id, _ALIKE)
+            raise AmbiguousLoop(_ALIKE)
+        return duplicates
+
+    def _stored(self) -> dict[str, Place]:
+        """Return the places that earlier attempts stored here, and that no loop has taken."""
+        known = self._scope.stored_places
+        if self._label not in known:
+            rows = self._storage.read_scope(self._group)
+            known[self._label] = {name: Place.decode(text) for name, text in rows.items()}
+        return known[self._label]
+
+    def _take_place(self) -> None:
+        identity, stored = self._identity, self._stored()
+        names = [name for name, place in stored.items() if identity.matches(place.identity)]
+        if names:
+            self.name, self._place = names[0], stored.pop(names[0])
+        else:
+            self.name = self._scope.row_name(self._label, identity.digest, str(identity.times))
+            self._place = Place(identity)
+        if self._has_duplicate or len(names) > 1 or self._place.is_ambiguous:
+            self._place = Place(self._place.identity, is_ambiguous=True, run=token_hex(8))
+        self._has_resumed = bool(names) and not self._place.is_ambiguous
+        self._scope.add_row(self.name)
 
     def _pin(self, rows: PinnedRows) -> None:
-        name = self._parent.name("keys", self.name)
-        if (text := self._journal.read(name)) is None:
-            self._parent.save(Entry(name, rows.list_keys()), set(), advances=False)
-        else:
-            self._parent.own(name)
+        name = self._scope.row_name("keys", self.name)
+        if self._has_resumed and (text := self._storage.read(name)):
+            self._scope.add_row(name)
             rows.keys = codec.decode(text)
+        else:
+            self._place.position = Position()
+            self._scope.save(Entry(name, rows.pin()), self.take_entry())
 
-    def _start_over(self, earlier: list[Position]) -> None:
-        """Earlier attempts had other items here. Merely getting as far again is no advance."""
-        if earlier and self._total >= min(each.total for each in earlier):
-            self._beaten_at = max(each.done for each in earlier)
-            logger.info("Task %s starts a loop afresh, as its items have changed.", self._job.id)
+    def _best_of(self, earlier: list[Position]) -> int:
+        """Return how far earlier attempts got with other items, unless fewer are left now."""
+        if not earlier or self._start.total < min(each.total for each in earlier):
+            return -1
+        logger.info("Task %s starts a loop afresh, as its items have changed.", self._job.id)
+        return max(each.done for each in earlier)
 
     def _report(self) -> None:
         if self._reports_progress:
-            job = self._job
-            message = job.progress[2] if job.progress else ""
-            job.progress = (self._done, max(self._done, self._total), message)
-
-
-def _position(text: str | None) -> Position:
-    return Position() if text is None else Position(**codec.decode(text))
+            done, total, _ = self._place.position
+            message = self._job.progress[2] if self._job.progress else ""
+            self._job.progress = (done, max(done, total), message)

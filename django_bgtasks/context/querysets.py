@@ -1,97 +1,102 @@
-"""Going through a queryset by key, a chunk at a time, with no cursor or transaction held open."""
+"""The sources that read a queryset by key, in chunks, with no cursor or transaction held open.
+
+Django documents no way to ask what a queryset selects or how it is ordered, so they read `query`.
+"""
 
 import re
+from collections import namedtuple
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from django.core.exceptions import EmptyResultSet
-from django.db.models import Count, F, IntegerField, Max, query
-from django.db.models.utils import create_namedtuple_class
+from django.db.models import Count, F, Field, ForeignKey, IntegerField, Max, QuerySet, Value
 
 from django_bgtasks import codec
 from django_bgtasks.conf import settings
-from django_bgtasks.context.sources import Chunk, Position, without_addresses
+from django_bgtasks.context.sources import Chunk, Position, digest
 from django_bgtasks.exceptions import Unresumable, Unstorable
 from django_bgtasks.store.sql import batches
 
-_KEY = "bgtasks_key"
-_CLOCK_READING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6}")
+Rows = QuerySet[Any, Any]
+
+_KEY, _END = "bgtasks_key", "bgtasks_end"
+_PLACEHOLDERS = re.compile(r"%%|%s|\bIN \((?:%s, )+%s\)")
+_CLOCK_READING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6}([+-]\d\d:\d\d)?")
 
 
-class Rows:
-    """A queryset in the order of its key, which is the mark. Memory stays flat."""
+def source_of_rows(rows: Rows, chunk_size: int) -> "RowsByKey | PinnedRows":
+    query = rows.query
+    is_grouped = query.distinct or query.group_by is not None
+    if (
+        query.combinator
+        or query.distinct_fields
+        or (is_grouped and _selects_values(rows))
+        or any(each.contains_over_clause for each in query.annotations.values())
+    ):
+        raise Unresumable(
+            "iterate() fetches rows by key, which would change the rows of a union(), a "
+            "window, distinct(*fields) or grouped values(). Pass list(queryset) instead."
+        )
+    if query.standard_ordering and not query.is_sliced and not query.extra_order_by:
+        key, order = rows.model._meta.pk.attname, tuple(query.order_by)
+        if order in ((), ("pk",), (key,)):
+            return RowsByKey(rows.order_by("pk"), chunk_size, is_descending=False)
+        if order in (("-pk",), (f"-{key}",)):
+            return RowsByKey(rows.order_by("-pk"), chunk_size, is_descending=True)
+    return PinnedRows(rows, chunk_size)
 
-    def __init__(self, queryset: Any, chunk_size: int) -> None:
-        self._queryset = queryset
-        self._chunk_size = chunk_size
-        sql = queryset.query
-        is_grouped = sql.distinct or sql.group_by is not None
-        if (
-            sql.combinator
-            or sql.distinct_fields
-            or (is_grouped and self._queryset._fields is not None)
-            or any(each.contains_over_clause for each in sql.annotations.values())
-        ):
-            raise Unresumable(
-                "iterate() fetches rows by key, which would change the rows of a union(), a "
-                "window, distinct(*fields) or grouped values(). Pass list(queryset) instead."
-            )
-        key = queryset.model._meta.pk
-        orders = {(): "pk"} | {
-            (sign + name,): f"{sign}pk" for sign in ("", "-") for name in ("pk", key.attname)
-        }
-        is_plain = sql.standard_ordering and not sql.is_sliced and not sql.extra_order_by
-        # None if the queryset has an order of its own, or a slice.
-        self.order = orders.get(tuple(sql.order_by)) if is_plain else None
 
-    def identity(self) -> str:
-        # Without the columns, which a deploy may add to, and with any reading of now() left out.
-        keys = self._queryset.values("pk")
-        try:
-            sql, params = keys.query.get_compiler(keys.db).as_sql()
-        except EmptyResultSet:
-            return ""
-        values = [_CLOCK_READING.sub("", without_addresses(str(each))) for each in params]
-        # Sorted, since the members of a set come in another order in each process.
-        return codec.fingerprint([keys.db, sql, sorted(values)])
+class RowsByKey:
+    """A queryset in the order of its key, which is the cursor. Memory stays flat."""
+
+    def __init__(self, rows: Rows, chunk_size: int, *, is_descending: bool) -> None:
+        self._rows, self._chunk_size = rows, chunk_size
+        self._beyond, self._up_to = ("lt", "gte") if is_descending else ("gt", "lte")
+
+    def identity(self) -> tuple[str, list[float]]:
+        return _identity(self._rows, "by key")
 
     def resume(self, position: Position) -> tuple[Position, Iterator[Chunk]]:
-        rows = self._queryset.order_by(self.order)
-        remaining = self._after(rows, position.mark)
+        rows, remaining = self._rows, self._after(self._rows, position.cursor)
         if _is_integer(rows.model._meta.pk):
             left, highest = remaining.aggregate(left=Count("pk"), highest=Max("pk")).values()
             # A loop that adds rows to its own table must still come to an end.
             rows = rows.filter(pk__lte=highest) if left else rows.none()
         else:
             left = remaining.count()
-        return position._replace(total=position.done + left), self._chunks(rows, position.mark)
+        return position._replace(total=position.done + left), self._chunks(rows, position.cursor)
 
-    def _after(self, rows: Any, key: Any) -> Any:
-        if key is None:
-            return rows
-        return rows.filter(pk__gt=key) if self.order == "pk" else rows.filter(pk__lt=key)
+    def _after(self, rows: Rows, key: object) -> Rows:
+        return rows if key is None else rows.filter(**{f"pk__{self._beyond}": key})
 
-    def _chunks(self, rows: Any, last: Any) -> Iterator[Chunk]:
-        all_keys = rows.prefetch_related(None).values_list("pk", flat=True)
-        while keys := list(self._after(all_keys, last)[: self._chunk_size]):
+    def _chunks(self, rows: Rows, last: object) -> Iterator[Chunk]:
+        while keys := list(_keys(self._after(rows, last))[: self._chunk_size]):
             # By range, as a list of keys would cost the ORM microseconds for each.
-            span = {"pk__lte" if self.order == "pk" else "pk__gte": keys[-1]}
-            yield list(_by_key(self._after(rows, last).filter(**span)).items())
+            chunk = self._after(rows, last).filter(**{f"pk__{self._up_to}": keys[-1]})
+            yield list(_fetch(chunk).items())
             last = keys[-1]
 
 
-class PinnedRows(Rows):
-    """A queryset with an order of its own, or a slice. The mark is an index into its keys.
+class PinnedRows:
+    """A queryset with an order of its own, or a slice. The cursor is an index into its keys.
 
     The loop's own work may change that order or refill that slice, so the first attempt's keys
     are stored, and later attempts go through those.
     """
 
-    keys: list[Any]
+    def __init__(self, rows: Rows, chunk_size: int) -> None:
+        self._rows, self._chunk_size = rows, chunk_size
+        self.keys: list[object] = []
 
-    def list_keys(self) -> str:
-        keys = self._queryset.prefetch_related(None).values_list("pk", flat=True)
-        self.keys = list(dict.fromkeys(keys[: settings.MAX_PAYLOAD]))
+    def identity(self) -> tuple[str, list[float]]:
+        return _identity(self._rows, "pinned")
+
+    def pin(self) -> str:
+        """Read the keys as they are now, and return the text to store for them."""
+        self.keys = list(dict.fromkeys(_keys(self._rows)[: settings.MAX_PAYLOAD]))
         try:
             return codec.encode(self.keys)
         except Unstorable as error:
@@ -101,27 +106,71 @@ class PinnedRows(Rows):
             ) from error
 
     def resume(self, position: Position) -> tuple[Position, Iterator[Chunk]]:
-        start = position.mark or 0
+        start = position.cursor or 0
         total = position.done + len(self.keys) - start
-        return position._replace(total=total), self._pinned_chunks(start)
+        return position._replace(total=total), self._chunks(self.keys[start:], start)
 
-    def _pinned_chunks(self, start: int) -> Iterator[Chunk]:
-        rows = self._queryset.all()
+    def _chunks(self, keys: list[object], start: int) -> Iterator[Chunk]:
+        rows = self._rows.all()
         rows.query.clear_limits()
-        for batch in batches(enumerate(self.keys[start:], start + 1), self._chunk_size):
-            found = _by_key(rows.order_by().filter(pk__in=[key for _, key in batch]))
-            yield [(mark, found[key]) for mark, key in batch if key in found]
+        for batch in batches(enumerate(keys, start + 1), self._chunk_size):
+            found = _fetch(rows.order_by().filter(pk__in=[key for _, key in batch]))
+            yield [(cursor, found[key]) for cursor, key in batch if key in found]
 
 
-def _is_integer(key: Any) -> bool:
-    """The key of a model that inherits from another is a relation to that one's key."""
-    return _is_integer(key.target_field) if key.is_relation else isinstance(key, IntegerField)
+def _identity(rows: Rows, kind: str) -> tuple[str, list[float]]:
+    try:
+        # Without the columns, which a deploy may add to.
+        sql, params = _keys(rows).query.get_compiler(rows.db).as_sql()
+    except EmptyResultSet:
+        return "", []
+    remaining = iter(params)
+    values: list[object] = []
+    times = []
+    for placeholders in _PLACEHOLDERS.findall(sql):
+        group = list(islice(remaining, placeholders.count("%s")))
+        if len(group) == 1 and (time := _clock_reading(group[0])) is not None:
+            times.append(time)
+            values.append(None)
+        else:
+            # Only IN has several, and a set gives them in another order in each process.
+            values.append(sorted(map(digest, group)))
+    return codec.fingerprint([kind, rows.db, sql, values]), times
 
 
-def _by_key(rows: Any) -> dict[Any, Any]:
-    """Fetch rows. A filter across a join may repeat one, and then it counts once."""
-    found: dict[Any, Any] = {}
-    for key, row in _keyed(rows):
+def _clock_reading(param: object) -> float | None:
+    """Return a parameter in seconds, if it is a time with microseconds, as now() has."""
+    # PostgreSQL is sent a datetime, and the other databases its text.
+    if isinstance(param, datetime | str) and _CLOCK_READING.fullmatch(str(param)):
+        with suppress(ValueError):
+            return to_timestamp(datetime.fromisoformat(str(param)))
+    return None
+
+
+def to_timestamp(moment: datetime) -> float:
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _keys(rows: Rows) -> Rows:
+    return rows.prefetch_related(None).values_list("pk", flat=True)
+
+
+def _is_integer(key: "Field[Any, Any]") -> bool:
+    # The key of a model that inherits from another is a relation to that one's key.
+    if isinstance(key, ForeignKey):
+        return _is_integer(key.target_field)
+    return isinstance(key, IntegerField)
+
+
+def _selects_values(rows: Rows) -> bool:
+    return bool(rows.query.selected or rows.query.values_select)
+
+
+def _fetch(rows: Rows) -> dict[object, object]:
+    """Return rows by key. A filter across a join may repeat one, and then it counts once."""
+    found: dict[object, object] = {}
+    pairs = _values_with_keys(rows) if _selects_values(rows) else ((row.pk, row) for row in rows)
+    for key, row in pairs:
         first = found.setdefault(key, row)
         if first is not row and (
             first != row
@@ -134,19 +183,19 @@ def _by_key(rows: Any) -> dict[Any, Any]:
     return found
 
 
-def _keyed(rows: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each row with its key, which `values()` may have left out."""
-    shape = rows._iterable_class
-    if rows._fields is None:
-        yield from ((instance.pk, instance) for instance in rows)
-        return
-    rows = rows.annotate(**{_KEY: F("pk")})
-    if shape is query.FlatValuesListIterable:
-        rows._iterable_class = query.ValuesListIterable
-    for row in rows:
-        if shape is query.ValuesIterable:
-            yield row.pop(_KEY), row
-        elif shape is query.NamedValuesListIterable:
-            yield row[-1], create_namedtuple_class(*row._fields[: len(row) - 1])(*row[:-1])
-        else:
-            yield row[-1], row[0] if shape is query.FlatValuesListIterable else row[:-1]
+def _values_with_keys(rows: Rows) -> list[tuple[object, object]]:
+    """Fetch `values()` or `values_list()` with the key as one more column, and take it off."""
+    keyed = rows.annotate(**{_KEY: F("pk")})
+    # The constant tells a row of columns from a flat value, which may be a tuple or a dict too.
+    found = list(keyed.annotate(**{_END: Value(_END)}))
+    first = next(iter(found), None)
+    if isinstance(first, dict) and _END in first:
+        for row in found:
+            del row[_END]
+        return [(row.pop(_KEY), row) for row in found]
+    if isinstance(first, tuple) and first[-1:] == (_END,):
+        names = getattr(first, "_fields", ())[: len(first) - 2]
+        make = namedtuple("Row", names)._make if names else tuple  # type: ignore[attr-defined]
+        return [(row[-2], make(row[:-2])) for row in found]
+    column = next(iter(rows.query.selected or rows.query.values_select))
+    return list(keyed.values_list(_KEY, column))

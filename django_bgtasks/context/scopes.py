@@ -1,58 +1,56 @@
-"""Where in a task a step or loop is: at the top, inside a step, or inside one item of a loop.
+"""A scope is the part of a task that code runs in: its top, a step, or one item of a loop.
 
-A stored name includes its scope, so no item or step ever sees the results of another.
+A row's name includes its scope, so no item or step sees the results of another.
+
+Python does not tell an iterator of a `break`, so the code after one stays in the scope of that
+item. If a retry leaves the loop at another item, the steps after it run again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 from django_bgtasks import codec
-from django_bgtasks.context.journal import Journal
+from django_bgtasks.context.places import Place
+from django_bgtasks.context.storage import RollbackDetector, Storage
 from django_bgtasks.job import storable
 from django_bgtasks.store.checkpoints import Entry
+
+if TYPE_CHECKING:
+    from django_bgtasks.context.loops import Loop
 
 # Each coroutine of a `gather` has its own copy, so their scopes do not mix.
 innermost: "ContextVar[Scope | None]" = ContextVar("bgtasks_scope", default=None)
 
 
-class EnclosingLoop(Protocol):
-    """What the scope of an item needs from its loop."""
-
-    is_open: bool
-
-    def entry(self) -> Entry: ...
-
-    def take_obsolete(self) -> set[str]: ...
-
-
 class Scope:
+    """Names, tracks and saves the steps and loops that begin in one part of a task."""
+
     def __init__(
         self,
-        journal: Journal,
+        storage: Storage,
         parent: "Scope | None" = None,
-        path: Any = None,
-        loop: EnclosingLoop | None = None,
-        is_new_ground: bool = True,
+        path: object = None,
+        loop: "Loop | None" = None,
+        is_repeat: bool = False,
     ) -> None:
-        self.journal, self.parent, self.path, self.loop = journal, parent, path, loop
-        # False while a loop repeats what an earlier attempt got through, which earns no retry.
-        self.is_new_ground: bool = is_new_ground and (parent is None or parent.is_new_ground)
-        # The rows written in here, however deep. They are of no use once this part has finished.
+        self.storage, self.parent, self.path, self.loop = storage, parent, path, loop
+        # An earlier attempt got this far, so what is done here resets no retry count.
+        self.is_repeat: bool = is_repeat or (parent is not None and parent.is_repeat)
+        # The rows written in here, however deep. They are deleted once this part has finished.
         self.rows: set[str] = set()
-        # The steps that were begun right here, and whether each has returned.
-        self.steps: dict[str, bool] = {}
-        # The loops that were begun right here: how often, by whom, and what was stored of them.
-        self.loop_counts: dict[str, int] = {}
-        self.loop_runners: dict[str, object] = {}
-        self.stored_loops: dict[str, dict[str, str]] = {}
+        # The steps begun right here, by row name. The value is None while one runs.
+        self.steps: dict[str, RollbackDetector | None] = {}
+        # The loops begun right here by digest, and the unnamed ones that have run to their end.
+        self.loops: dict[str, list[Loop]] = {}
+        self.ended_loops: list[Loop] = []
+        # The places that earlier attempts stored here and no loop has taken, by label and name.
+        self.stored_places: dict[str, dict[str, Place]] = {}
 
     def current(self) -> "Scope":
         """Given the task's top scope, return the one that the calling code is in."""
         scope = innermost.get()
-        if scope is None or scope.journal is not self.journal:
-            return self
-        return next(each for each in scope.outwards() if each.loop is None or each.loop.is_open)
+        return scope if scope is not None and scope.storage is self.storage else self
 
     def outwards(self) -> Iterator["Scope"]:
         scope: Scope | None = self
@@ -60,29 +58,29 @@ class Scope:
             yield scope
             scope = scope.parent
 
-    @property
-    def loops(self) -> list[EnclosingLoop]:
+    def enclosing_loops(self) -> list["Loop"]:
         return [scope.loop for scope in self.outwards() if scope.loop is not None]
 
-    def name(self, label: str, *identity: Any) -> str:
-        """Return a row's name. The digest also keeps MySQL from ignoring letter case."""
+    def row_name(self, label: str, *identity: str) -> str:
+        # The digest also keeps MySQL from ignoring letter case.
         return f"{storable(label, 200)[:200]} {codec.fingerprint([self.path, label, identity])}"
 
-    def own(self, name: str) -> None:
+    def add_row(self, name: str) -> None:
         for scope in self.outwards():
             if scope.parent is not None:
                 scope.rows.add(name)
 
-    def save(self, entry: Entry, obsolete: set[str], *, advances: bool) -> None:
-        """Store `entry`, and the position of each enclosing loop, so that a retry comes here."""
-        entries, obsolete = [entry], set(obsolete)
-        for loop in self.loops:
-            if loop.is_open:
-                entries.append(loop.entry())
+    def save(self, *own: Entry, obsolete: Collection[str] = (), advances: bool = False) -> None:
+        """Store entries, and the place of each enclosing loop, so that a retry comes here."""
+        entries, obsolete = {entry.name: entry for entry in own}, set(obsolete)
+        for loop in self.enclosing_loops():
+            if loop.has_moved:
+                entries[loop.name] = loop.take_entry()
                 obsolete |= loop.take_obsolete()
         for name in obsolete:
-            self.journal.unsaved.pop(name, None)
+            self.storage.unsaved.pop(name, None)
         for scope in self.outwards():
             scope.rows -= obsolete
-        self.own(entry.name)
-        self.journal.write(entries, obsolete, advances and self.is_new_ground)
+        for entry in own:
+            self.add_row(entry.name)
+        self.storage.write(entries.values(), obsolete, advances and not self.is_repeat)

@@ -1,67 +1,72 @@
-"""What `task.iterate()` can go through, and how each kind finds its place again."""
+"""A source is what a loop goes through. This module has their contract, and the one for lists."""
 
-import re
+import pickle
 from collections.abc import Collection, Iterator
 from hashlib import blake2b
 from itertools import islice
+from secrets import token_hex
 from typing import Any, NamedTuple, Protocol
 
 from django_bgtasks import codec
 from django_bgtasks.exceptions import Unstorable
+from django_bgtasks.store.sql import batches
 
-# Each item with its mark, which both identifies it and says where to go on after it.
-Chunk = list[tuple[Any, Any]]
+# Each item comes after its cursor, which identifies it and says where to go on after it.
+Chunk = list[tuple[object, Any]]
 
 
 class Position(NamedTuple):
+    """How many items a loop has finished, out of how many, and the cursor of the last one."""
+
     done: int = 0
     total: int = 0
-    mark: Any = None
+    cursor: Any = None
 
 
 class Source(Protocol):
-    def identity(self) -> str:
-        """Tell this from what other loops go through, in a way that holds across attempts."""
+    """Gives a loop its items, from any position."""
+
+    def identity(self) -> tuple[str, list[float]]:
+        """Return a digest that holds across attempts, and any times that may come from now()."""
 
     def resume(self, position: Position) -> tuple[Position, Iterator[Chunk]]:
         """Return where the loop goes on, which may be the start, and the items from there."""
 
 
 class Items:
-    """A collection in memory. Its mark is a digest of all the items so far.
+    """A collection in memory. An item's cursor is a digest of all the items up to it.
 
-    An index alone would skip unfinished items when a later attempt builds another list, say of
-    the files that are left. So only the very same items are skipped.
+    An index would skip unfinished items when a retry builds another list, say of the files left.
     """
 
-    def __init__(self, items: Collection[Any], chunk_size: int) -> None:
+    def __init__(self, items: Collection[object], chunk_size: int) -> None:
         self._items, self._chunk_size = items, chunk_size
 
-    def identity(self) -> str:
-        return "".join(mark for mark, _ in islice(self._marked(), 1))
+    def identity(self) -> tuple[str, list[float]]:
+        return "".join(map(digest, islice(self._items, 1))), []
 
     def resume(self, position: Position) -> tuple[Position, Iterator[Chunk]]:
-        marked = self._marked()
+        items = self._with_cursors()
         if position.done:
-            mark, _ = next(islice(marked, position.done - 1, None), (None, None))
-            if mark != position.mark:
-                position, marked = Position(), self._marked()
-        chunks = iter(lambda: list(islice(marked, self._chunk_size)), [])
-        return position._replace(total=len(self._items)), chunks
+            cursor, _ = next(islice(items, position.done - 1, None), (None, None))
+            if cursor != position.cursor:
+                position, items = Position(), self._with_cursors()
+        return position._replace(total=len(self._items)), batches(items, self._chunk_size)
 
-    def _marked(self) -> Iterator[tuple[str, Any]]:
-        digest = blake2b(digest_size=16)
+    def _with_cursors(self) -> Iterator[tuple[object, object]]:
+        so_far = blake2b(digest_size=16)
         for item in self._items:
-            digest.update(_describe(item).encode(errors="surrogatepass") + b"\n")
-            yield digest.hexdigest(), item
+            so_far.update(digest(item).encode())
+            yield so_far.hexdigest(), item
 
 
-def _describe(item: Any) -> str:
+def digest(value: object) -> str:
+    """Return text that two values share only if they are the same. A `repr()` may hide data."""
     try:
-        return codec.fingerprint(item)
+        return codec.fingerprint(value)
     except Unstorable:
-        return without_addresses(repr(item))
-
-
-def without_addresses(text: str) -> str:
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+        try:
+            # It is only hashed, and never loaded.
+            return blake2b(pickle.dumps(value, protocol=5), digest_size=16).hexdigest()
+        except Exception:
+            return token_hex(16)  # Nothing can show that it is the same, so it matches nothing.

@@ -1,4 +1,4 @@
-"""`task.step()`: a call whose result is stored, so that a later attempt skips it."""
+"""A step is a call whose result is stored, so that a later attempt skips it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,54 +6,60 @@ from typing import Any
 
 from django_bgtasks import codec
 from django_bgtasks.context.scopes import Scope, innermost
+from django_bgtasks.context.storage import RollbackDetector
 from django_bgtasks.exceptions import Unresumable, Unstorable
 from django_bgtasks.store.checkpoints import Entry
 
-NOT_STORED: Any = object()
+NOT_STORED = object()
 
 
 class Step:
-    def __init__(self, parent: Scope, label: str) -> None:
-        self._parent, self._label = parent, label
-        self._name = parent.name(f"step {label}")
-        self._inside = Scope(parent.journal, parent, self._name)
-        self._is_repeat = self._name in parent.steps
+    """One call of `task.step()`. Only `stored_result` and `save` use the database."""
+
+    def __init__(self, scope: Scope, label: str) -> None:
+        self._label = label
+        while (name := scope.row_name(f"step {label}")) in scope.steps:
+            earlier = scope.steps[name]
+            if earlier is not None and earlier.saw_rollback:
+                break
+            if earlier is None or scope.loop is None:
+                raise self._called_twice()
+            # An item uses a name once, so this call comes after a `break`.
+            scope = scope.loop.assume_left(self._called_twice())
+        self._scope, self._name = scope, name
+        self._inside = Scope(scope.storage, scope, name)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        steps = self._parent.steps
-        if steps.get(self._name) is False:
-            raise self._repeated()
-        steps[self._name] = False
+        self._scope.steps[self._name] = None
         token = innermost.set(self._inside)
         try:
             yield
-            steps[self._name] = True
+            self._scope.steps[self._name] = self._transaction
         except BaseException:
             # The task may catch this and try the step again.
-            del steps[self._name]
+            del self._scope.steps[self._name]
             raise
         finally:
             innermost.reset(token)
 
     def stored_result(self) -> Any:
-        text = self._parent.journal.read(self._name)
-        if text is None:  # Also after a rollback, when the same step may rightly run again.
+        self._transaction = RollbackDetector()
+        text = self._scope.storage.read(self._name)
+        if text is None:
             return NOT_STORED
-        if self._is_repeat:
-            raise self._repeated()
-        self._parent.own(self._name)
+        self._scope.add_row(self._name)
         return codec.decode(text)
 
-    def save(self, result: Any) -> None:
+    def save(self, result: object) -> None:
         try:
             text = codec.encode(result)
         except Unstorable as error:
             # A retry would only do the step's work again, and end the same way.
             raise Unresumable(f"The result of step {self._label!r}: {error}") from error
-        self._parent.save(Entry(self._name, text), self._inside.rows, advances=True)
+        self._scope.save(Entry(self._name, text), obsolete=self._inside.rows, advances=True)
 
-    def _repeated(self) -> Unresumable:
+    def _called_twice(self) -> Unresumable:
         # Numbering the calls would hand one the result of another, once a retry skips some.
         return Unresumable(
             f"Step {self._label!r} was called twice, so a retry could not tell its results apart. "

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, overload
 
 from asgiref.sync import sync_to_async
 
@@ -17,7 +17,7 @@ _CHUNK = 200
 
 
 class Upstream(Sequence["Task"]):
-    """In the order of `depends_on`, and fetched a chunk at a time. `async for` works too."""
+    """A task's parents in the order of `depends_on`, fetched in chunks. `async for` works too."""
 
     def __init__(self, task_id: int | None) -> None:
         self._task_id = task_id
@@ -40,7 +40,7 @@ class Upstream(Sequence["Task"]):
     @overload
     def __getitem__(self, index: slice) -> list["Task"]: ...
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> "Task | list[Task]":
         if isinstance(index, slice):
             return _fetch(self._ids[index])
         return _fetch([self._ids[index]])[0]

@@ -1,4 +1,4 @@
-"""What a later attempt resumes from. Only the holder of the claim can write it."""
+"""Reads and writes the rows that a retry resumes from. Only the claim's holder can write them."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -18,9 +18,11 @@ MAIN = "checkpoint"
 
 
 class Entry(NamedTuple):
+    """One row to store: the checkpoint, a step's result, or a loop's place or keys."""
+
     name: str
     value: str
-    # Shared by the loops that one line of code began, so that they are read together.
+    # Shared by the loops of one name in one part of the task, so that they are read together.
     scope: str = ""
 
 

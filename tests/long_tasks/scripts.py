@@ -44,10 +44,11 @@ class Script:
                 return self.task
         raise AssertionError("The task is retried without end.")
 
-    def result(self):
+    def result(self, *also_raised):
         task = self.to_the_end()
         assert task.status == "succeeded", task.error.traceback or task.error.message
-        assert {error.type for error in task.errors.all()} <= {f"{__name__}.Flaky"}
+        errors = {error.type.rpartition(".")[2] for error in task.errors.all()}
+        assert errors <= {"Flaky", *also_raised}
         return task.result
 
     def refusal(self):

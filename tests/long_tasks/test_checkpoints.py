@@ -90,6 +90,23 @@ def test_a_checkpoint_shares_the_fate_of_the_transaction_around_it(script, alias
     assert seen == [None, 1, "committed", "committed", 2, "committed"]
 
 
+@pytest.mark.django_db(transaction=True, databases=["default", "other"])
+@pytest.mark.parametrize("alias", ["default", "other"])
+def test_a_rolled_back_savepoint_is_noticed_while_the_transaction_goes_on(script, alias):
+    """This fails if Django changes `run_on_commit`, which it does not document."""
+
+    def body(task):
+        task.checkpoint("kept")
+        with transaction.atomic(alias):
+            with suppress(Flaky), transaction.atomic(alias):
+                task.checkpoint("undone")
+                inside = task.last_checkpoint
+                raise Flaky
+            return inside, task.last_checkpoint
+
+    assert script(body).result() == ("undone", "kept")
+
+
 def test_an_operators_retry_keeps_the_checkpoint(script):
     def body(task):
         if task.last_checkpoint is None:

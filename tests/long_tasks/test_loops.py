@@ -106,7 +106,7 @@ def test_a_loop_that_a_retry_skips_does_not_lend_its_place_to_the_next(script):
             work(f"2{item}")
 
     script(body).result()
-    assert work == ["1a", "1b", "1c", "2a", "2b", "2c"]
+    assert work == ["1a", "1b", "1c", "2a", "2a", "2b", "2c"]
 
 
 def test_loops_from_one_line_keep_their_own_places(script):
@@ -115,11 +115,11 @@ def test_loops_from_one_line_keep_their_own_places(script):
     work = Work("e", "b")
 
     def body(task):
-        for owner in (2, 1, 1) if task.attempt == 1 else (1, 2, 1):
+        for owner in (2, 1) if task.attempt == 1 else (1, 2):
             each(task, Book.objects.filter(owner=owner).values_list("title", flat=True), work)
 
     script(body).result()
-    assert "".join(work) == "dabcefabc"
+    assert "".join(work) == "dabcef"
 
 
 def test_a_loop_keeps_its_place_when_a_deploy_moves_its_line(script):
@@ -188,35 +188,87 @@ def test_an_item_never_gets_the_step_of_one_that_was_deleted(script):
     assert work == ["A", "C"]
 
 
-def test_after_break_the_code_is_outside_the_loop(script, only_quick_items):
+@pytest.mark.parametrize(("stop", "repeated"), [("b", ["b"]), ("c", ["b", "c", "after"])])
+def test_a_step_after_break_is_repeated_only_if_the_loop_ends_elsewhere(script, stop, repeated):
     work = Work("end")
 
     def body(task):
         for item in task.iterate("abcd"):
             work(item)
-            if item == ("b" if task.attempt == 1 else "c"):
+            if item == ("b" if task.attempt == 1 else stop):
                 break
         task.step("after", work, "after")
         work("end")
 
     script(body).result()
-    assert work == ["a", "b", "after", "b", "c", "end"]
+    assert work == ["a", "b", "after", *repeated, "end"]
 
 
-def test_an_async_loop_resumes_and_is_left_at_once_by_break(script):
+def test_a_step_after_break_may_have_the_name_of_one_in_the_loop(script):
+    work = Work("end")
+
+    def body(task):
+        for item in task.iterate("abc"):
+            if task.step("send", work, item) == "b":
+                break
+        return task.step("send", work, "summary"), work("end")
+
+    assert script(body).result() == ("summary", "end")
+    assert work == ["a", "b", "summary", "end"]
+
+
+def test_a_name_used_twice_in_one_item_is_refused(script):
+    def body(task):
+        for item in task.iterate("ab"):
+            task.step("send", str, item)
+            task.step("send", str, item)
+
+    assert "called twice" in script(body).refusal()
+
+
+@pytest.mark.once
+def test_any_number_of_loops_may_end_by_break(script):
+    work = Work("end")
+
+    def body(task):
+        for number in range(120):
+            for item in task.iterate([number, -1]):
+                task.step("send", work, item)
+                break
+        work("end")
+
+    script(body).result()
+    assert work == [*range(120), "end"]
+
+
+def test_a_step_after_a_rollback_does_not_store_the_undone_items(script):
+    work = Work("c", "end")
+
+    def body(task):
+        with suppress(Flaky), transaction.atomic():
+            for text in task.iterate("abc", save_every=3600):
+                Note.objects.create(text=work(text))
+        task.step("after", int)
+        work("end")
+
+    script(body).result()
+    assert sorted(Note.objects.values_list("text", flat=True)) == ["a", "b", "c"]
+
+
+def test_an_async_loop_resumes_and_may_be_left_by_break(script):
     shelve("abcde")
     work = Work("b", "end")
 
     async def body(task):
         async for book in task.aiterate(Book.objects.all(), chunk_size=2):
-            if book.title == ("d" if task.attempt < 3 else "e"):
+            if book.title == "d":
                 break
             work(await task.astep("title", str, book))
         await task.astep("after", work, "after")
         work("end")
 
     script(body).result()
-    assert work == ["a", "b", "c", "after", "d", "end"]
+    assert work == ["a", "b", "c", "after", "end"]
 
 
 async def gathered(task, work, lists, **names):
@@ -244,11 +296,14 @@ def test_gathered_loops_keep_their_places_whichever_starts_first(script, lists, 
     assert sorted(work) == [f"{i}{item}" for i, items in enumerate(lists) for item in items]
 
 
-def test_gathered_loops_that_look_alike_must_be_named(script):
-    async def body(task):
-        await gathered(task, Work(), ["abc", "abc"])
+def test_gathered_loops_that_look_alike_start_over(script):
+    work = Work("0c", "1b")
 
-    assert "name=" in script(body).refusal()
+    async def body(task):
+        await gathered(task, work, ["abc", "abc"])
+
+    script(body).result()
+    assert sorted(work[-6:]) == ["0a", "0b", "0c", "1a", "1b", "1c"]
 
 
 def test_zipped_loops_are_refused(script):

@@ -6,7 +6,7 @@ import pytest
 from django.contrib.auth.models import Group, User
 from django.contrib.sessions.models import Session
 from django.db.models import Count, F, Window
-from django.db.models.functions import Rank, Upper
+from django.db.models.functions import JSONObject, Rank, Upper
 from django.utils import timezone
 
 from tests.long_tasks.scripts import Flaky, Work, shelve
@@ -37,6 +37,10 @@ QUERYSETS = {
     "all columns as tuples": lambda: books.values_list().order_by("pk"),
     "named tuples": lambda: books.values_list("title", named=True).order_by("pk"),
     "flat": lambda: books.values_list("title", flat=True).order_by("-pk"),
+    "all columns as named tuples": lambda: books.values_list(named=True).order_by("pk"),
+    "one column as tuples": lambda: books.values_list("title").order_by("pk"),
+    "flat expression": lambda: books.values_list(Upper("title"), flat=True).order_by("pk"),
+    "flat dicts": lambda: books.values_list(JSONObject(t="title"), flat=True).order_by("pk"),
     "flat keys": lambda: books.values_list("pk", flat=True).order_by("pk"),
     "since now": lambda: User.objects.filter(date_joined__lt=timezone.now()).order_by("pk"),
     "aggregated": lambda: User.objects.annotate(Count("groups")).order_by("pk"),

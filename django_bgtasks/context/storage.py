@@ -1,12 +1,13 @@
-"""An attempt's reads and writes of checkpoints, kept in step with the task's own transactions."""
+"""Reads and writes an attempt's checkpoint rows, in step with the task's own transactions."""
 
 import logging
 import time
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from django.db import InterfaceError, OperationalError, connections
+from django.db import InterfaceError, OperationalError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.backoff import IdleSleep
 from django_bgtasks.exceptions import ClaimLost
@@ -18,60 +19,56 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# How long a read or write waits for a database that is away, before the task sees the error.
-PATIENCE = 60.0
+# Seconds that a read or write waits for a database that is away, before the task sees the error.
+OUTAGE_TIMEOUT = 60.0
 
 
-def _open_transactions() -> list[Any]:
-    """Return this thread's connections that are inside `atomic()`, a `TestCase`'s own aside."""
-    return [
-        db
-        for db in connections.all(initialized_only=True)
-        if any(not getattr(block, "_from_testcase", False) for block in db.atomic_blocks)
-    ]
+def _open_transactions() -> list[BaseDatabaseWrapper]:
+    return [db for db in connections.all(initialized_only=True) if db.in_atomic_block]
 
 
-class Witness:
-    """Tells later whether the transactions that are open now were rolled back.
-
-    Django has no signal for that, but it drops a block's `on_commit` callbacks when it is.
-    """
+class RollbackDetector:
+    """Tells whether an `atomic()` block that was open when it was made has been rolled back."""
 
     def __init__(self) -> None:
-        self._awaited: dict[Any, Callable[[], object]] = {}
+        self._uncommitted: dict[BaseDatabaseWrapper, Callable[[], object]] = {}
         for db in _open_transactions():
-            self._awaited[db] = partial(self._awaited.pop, db, None)
-            db.on_commit(self._awaited[db])
+            self._uncommitted[db] = partial(self._uncommitted.pop, db, None)
+            transaction.on_commit(self._uncommitted[db], db.alias)
 
     @property
     def saw_rollback(self) -> bool:
+        # Django has no hook for a rollback, and a block that is still open looks just like a new
+        # one. The only trace is that the block's callbacks leave this undocumented list.
         return any(
             all(pending[1] is not callback for pending in reversed(db.run_on_commit))
-            for db, callback in list(self._awaited.items())
+            for db, callback in list(self._uncommitted.items())
         )
 
 
-class Journal:
+class Storage:
+    """Stores one attempt's checkpoints, steps and loop places, and outlasts a short outage."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
-        # For each loop with finished items that are not stored yet, the function that stores them.
+        # By row name, the functions that save what must still be stored when the attempt ends.
         self.unsaved: dict[str, Callable[[], None]] = {}
         self._has_written = self._has_advanced = False
         self._began_with: tuple[str | None, Setbacks] | None = None
         job.before_end = self._end
 
     def read(self, name: str) -> str | None:
-        return self._patiently(partial(checkpoints.read, self.job.id, name))
+        return self._with_retries(partial(checkpoints.read, self.job.id, name))
 
     def read_scope(self, scope: str) -> dict[str, str]:
-        return self._patiently(partial(checkpoints.read_scope, self.job.id, scope))
+        return self._with_retries(partial(checkpoints.read_scope, self.job.id, scope))
 
     def write(self, entries: Collection[Entry], obsolete: Collection[str], advances: bool) -> None:
-        """Store the work of steps and loops. If it `advances`, earlier setbacks are forgiven."""
+        """Store steps and loop places. Work that `advances` resets the retry and crash counts."""
         self._has_advanced |= advances
         self._write(entries, obsolete, Setbacks() if advances else None)
 
-    def write_main(self, text: str) -> None:
+    def write_checkpoint(self, text: str) -> None:
         if self._began_with is None:
             self._began_with = self.read(checkpoints.MAIN), self._setbacks()
         first_text, first_counts = self._began_with
@@ -84,22 +81,22 @@ class Journal:
     def _write(
         self, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
     ) -> None:
-        # On the queue's database the write shares the fate of the task's open transaction.
+        # On the queue's database the write is part of the task's open transaction.
         # It cannot be part of one on another database, so it follows that one's commit.
         for db in _open_transactions():
             if db.alias != tables.alias():
-                db.on_commit(partial(self._write, entries, obsolete, counts))
+                transaction.on_commit(partial(self._write, entries, obsolete, counts), db.alias)
                 return
         self._has_written = True
-        self._patiently(partial(checkpoints.write, self.job, entries, obsolete, counts))
+        self._with_retries(partial(checkpoints.write, self.job, entries, obsolete, counts))
 
     def _setbacks(self) -> Setbacks:
-        return self._patiently(partial(checkpoints.setbacks, self.job.id))
+        return self._with_retries(partial(checkpoints.setbacks, self.job.id))
 
-    def _patiently(self, query: Callable[[], T]) -> T:
+    def _with_retries(self, query: Callable[[], T]) -> T:
         """Outlast an outage, or a connection that was dropped during a long piece of work."""
-        db: Any = tables.connection()
-        sleep, deadline = IdleSleep(0.05, 1), time.monotonic() + PATIENCE
+        db = tables.connection()
+        sleep, deadline = IdleSleep(0.05, 1), time.monotonic() + OUTAGE_TIMEOUT
         while True:
             try:
                 return query()
