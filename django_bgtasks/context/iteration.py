@@ -59,7 +59,7 @@ class Iteration(Generic[T]):
             await sync_to_async(loop.finish)()
 
     def _new_loop(self) -> Loop | None:
-        return self._top and Loop(self._top.current(), self._name, self._save_every)
+        return Loop(self._top.current(), self._name, self._save_every) if self._top else None
 
     def _open(self, loop: Loop | None) -> Iterator[Chunk]:
         if loop:

@@ -106,6 +106,7 @@ def test_the_order_within_in_does_not_matter(script, rows):
     assert work == list("abcd")
 
 
+@pytest.mark.once
 def test_items_that_cannot_be_compared_start_over(script):
     work = Work(1)
 
@@ -125,6 +126,7 @@ ALIKE = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("items", ALIKE)
 @pytest.mark.parametrize(
     ("fault", "retry"), [("1c", "21"), ("1c", "12"), ("2c", "21"), ("2a", "2"), ("2c", "2")]
@@ -172,24 +174,28 @@ def in_phases(work, orders, **named):
     return body
 
 
+@pytest.mark.once
 def test_a_loop_that_a_checkpoint_passes_over_lends_no_place(script):
     work = Work("x done")
     script(in_phases(work, iter(["xy", "xy"]))).result()
     assert work == ["xa", "xb", "xc", "ya", "yb", "yc", "y done"]
 
 
+@pytest.mark.once
 def test_a_doubtful_loop_that_a_checkpoint_calls_done_is_refused(script):
     run = script(in_phases(Work("xb"), iter(["xy", "yx"])))
     run.attempt()
     assert "name=" in run.refusal()
 
 
+@pytest.mark.once
 def test_named_loops_keep_their_places_in_any_order(script):
     work = Work("xb")
     script(in_phases(work, iter(["xy", "yx"]), x="mail", y="text")).result()
     assert work == ["xa", "ya", "yb", "yc", "y done", "xb", "xc", "x done"]
 
 
+@pytest.mark.once
 def test_a_loop_nested_in_its_like_resumes(script):
     work = Work("bb", "cc")
 
@@ -202,6 +208,7 @@ def test_a_loop_nested_in_its_like_resumes(script):
     assert work == list(map("".join, product("abc", repeat=2)))
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("nested", [False, True])
 def test_loops_that_start_over_run_out_of_retries(script, nested):
     def body(task):

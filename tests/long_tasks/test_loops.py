@@ -34,7 +34,7 @@ def test_a_loop_goes_on_after_the_last_finished_item_and_outlives_its_retries(sc
     assert run.task.progress.done == 10
 
 
-@pytest.mark.django_db
+@pytest.mark.django_db(databases=["default", "other"])
 def test_a_loop_resumes_inside_a_testcase_too(only_quick_items):
     work = Work(2)
     Script(lambda task: each(task, range(4), work)).result()
