@@ -3,15 +3,13 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
-
-from django.db.models.base import ModelState
+from typing import TYPE_CHECKING
 
 from django_bgtasks import signals
 from django_bgtasks.calls import Call
 from django_bgtasks.exceptions import InvalidOption
-from django_bgtasks.store import bulk, clock, limits, rows, tables, twins, wakeups
-from django_bgtasks.store.plans import blank_row, columns_of, topics_of, with_instants
+from django_bgtasks.store import bulk, clock, limits, single, tables, twins, wakeups
+from django_bgtasks.store.plans import topics_of
 from django_bgtasks.store.sql import batches, execute, fetch, id_list
 from django_bgtasks.store.transactions import locking, transactional, write_transaction
 
@@ -37,7 +35,7 @@ def _enqueue_with_holds(call: Call) -> "Task":
     # On MySQL, an insert that gives way to its twin takes a shared lock, and two can deadlock.
     if tables.connection().vendor != "mysql":
         limit_key = limits.key_of(call) if call.plan.is_limited else None
-        with suppress(rows.TwinExists):
+        with suppress(single.TwinExists):
             task = _insert(call, limit_key=limit_key, unique_key=call.unique_key)
             limits.declare([call])
             return task
@@ -48,12 +46,11 @@ def _enqueue_with_holds(call: Call) -> "Task":
 
 def _insert(call: Call, **keys: str | None) -> "Task":
     db = tables.connection()
-    columns = {**columns_of(call.plan), "payload": call.payload, **keys}
-    task_id, now = rows.insert_one(db, columns)
+    task = single.insert(db, call, keys)
     wakeups.wake(topics_of(call.plan), db)
     if signals.task_enqueued.receivers:
-        _announce([task_id])
-    return _as_task(task_id, with_instants(now, columns), db.alias)
+        _announce([task.pk])
+    return task
 
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:
@@ -115,19 +112,6 @@ def _add_dependencies(calls: list[Call], ids: Sequence[int]) -> None:
             )
         values = ",".join(f"({task_id:d},{parent:d},'unchecked')" for task_id, parent in batch)
         execute(f"INSERT INTO bgtasks_dependency (task_id, parent_id, state) VALUES {values}")
-
-
-def _as_task(task_id: int, columns: dict[str, Any], alias: str) -> "Task":
-    """Build the instance as unpickling does, in a tenth of the time of `Task(...)`."""
-    values = blank_row() | columns
-    values["id"] = task_id
-    for name in rows.INSTANTS:
-        values[name] = values[name] and clock.as_shown(values[name])
-    state = ModelState()
-    state.db, state.adding = alias, False
-    task: Task = object.__new__(tables.model("Task"))
-    task.__dict__.update(values, _state=state, _loaded=values)
-    return task
 
 
 def _announce(ids: list[int]) -> None:

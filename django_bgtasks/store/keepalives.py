@@ -13,10 +13,6 @@ def usual_patience() -> float:
     return max(settings.DEAD_AFTER, 5.0)
 
 
-def keep(db: BaseDatabaseWrapper) -> None:
-    """Do nothing: `demand` needs no preparation."""
-
-
 def demand(db: BaseDatabaseWrapper) -> None:
     """Have the server end the open transaction soon after this host vanishes."""
     if db.vendor == "postgresql":

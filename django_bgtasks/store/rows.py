@@ -1,8 +1,8 @@
-"""Writing new task rows, in the quickest way that each database has."""
+"""This module writes many new task rows, in the quickest way that each database has."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cache, lru_cache
+from functools import cache
 from itertools import chain, repeat, starmap
 from typing import Any
 
@@ -11,56 +11,16 @@ import msgspec
 from django_bgtasks.store import clock, overlap, tables
 from django_bgtasks.store.sql import marks
 
-# A column's value. In a time column, a number is seconds from now on the database's clock.
 Columns = Mapping[str, Any]
+# In a plan's value for one of these, a number is seconds from now on the database's clock.
 INSTANTS = ("created_at", "run_after", "expires_at")
 
-_ON_TWIN = "ON CONFLICT (unique_key) WHERE unique_key IS NOT NULL"
+ON_TWIN = "ON CONFLICT (unique_key) WHERE unique_key IS NOT NULL"
 # A clash only locks the row that is there, so that no worker starts it before the caller commits.
 _KEEP_TWIN = {
     "mysql": "ON DUPLICATE KEY UPDATE id = id",
-    "other": f"{_ON_TWIN} DO UPDATE SET attempts = bgtasks_task.attempts",
+    "other": f"{ON_TWIN} DO UPDATE SET attempts = bgtasks_task.attempts",
 }
-
-
-class TwinExists(Exception):
-    """A row has this `unique_key` already, so none was inserted."""
-
-
-def insert_one(db: Any, columns: Columns) -> tuple[int, datetime]:
-    """Insert a row with one statement. Return its id and the database's time."""
-    vendor, can_return = db.vendor, db.features.can_return_columns_from_insert
-    params, kinds = dict(columns), []
-    for name in INSTANTS:
-        if isinstance(moment := params.get(name), datetime):
-            params[name] = clock.to_database(moment, vendor)
-        kinds.append("now" if moment == 0 else "later" if type(moment) is float else "given")
-    sql = _insert_one_sql(vendor, can_return, tuple(columns), tuple(kinds))
-    with db.cursor() as cursor:
-        cursor.execute(sql, params)
-        if not can_return and cursor.rowcount:
-            # MySQL has no RETURNING, and nor had SQLite before 3.35.
-            sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
-            cursor.execute(sql, [cursor.lastrowid])
-        inserted = cursor.fetchall()
-    if not inserted:
-        raise TwinExists
-    [(task_id, created_at)] = inserted
-    return task_id, clock.from_database(created_at)
-
-
-@lru_cache(maxsize=256)
-def _insert_one_sql(
-    vendor: str, can_return: bool, names: tuple[str, ...], kinds: tuple[str, ...]
-) -> str:
-    values = {name: f"%({name})s" for name in names}
-    for name, kind in zip(INSTANTS, kinds, strict=True):
-        if kind != "given":
-            values[name] = clock.now_sql(vendor, values[name] if kind == "later" else None)
-    returning = f"RETURNING id, {clock.utc_sql(vendor, 'created_at')}" if can_return else ""
-    on_twin = f"{_ON_TWIN} DO NOTHING" if "unique_key" in names else ""
-    row = ", ".join(values.values())
-    return f"INSERT INTO bgtasks_task ({', '.join(names)}) VALUES ({row}) {on_twin} {returning}"
 
 
 def insert_many(

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import lru_cache, partial
 from math import inf
 from time import monotonic
+from typing import Any
 
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -60,10 +61,17 @@ def _send(db: BaseDatabaseWrapper, topics: Collection[str]) -> None:
         if len(_sent_at) > 10_000:
             _sent_at.clear()
         _sent_at[topic] = now
-        channel = HOUSEKEEPING_CHANNEL if topic == HOUSEKEEPING else CHANNEL
         try:
             with db.cursor() as cursor:
-                cursor.execute("SELECT pg_notify(%s, %s)", [channel, topic])
+                cursor.execute(_notify_sql(topic), ())
         except Error as error:
             logger.debug("Could not wake the workers, which will poll instead: %s", error)
             return
+
+
+@lru_cache(maxsize=256)
+def _notify_sql(topic: str) -> str:
+    """NOTIFY takes no parameters, but is quicker than `pg_notify()` and never goes to a standby."""
+    channel = HOUSEKEEPING_CHANNEL if topic == HOUSEKEEPING else CHANNEL
+    db: Any = tables.connection()
+    return str(db.ops.compose_sql(f"NOTIFY {channel}, %s", [topic])).replace("%", "%%")

@@ -115,6 +115,17 @@ def test_a_session_that_the_project_clears_still_enqueues():
     assert Task.objects.count() == 24
 
 
+@on_postgres
+def test_a_hint_names_its_queue_whatever_the_characters(database_server):
+    name = "100%s-'é\\;"
+    with database_server.connect(connection.settings_dict["NAME"]) as listener:
+        listener.execute("LISTEN bgtasks")
+
+        echo.using(queue_name=name).enqueue()
+
+        assert [each.payload for each in listener.notifies(timeout=60, stop_after=1)] == [name]
+
+
 def test_an_execute_wrapper_sees_each_enqueue():
     seen = []
     with connection.execute_wrapper(lambda run, sql, *rest: seen.append(sql) or run(sql, *rest)):
