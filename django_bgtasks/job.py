@@ -1,6 +1,7 @@
 """One attempt at a task, from its claim to its outcome."""
 
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ from django_bgtasks.exceptions import Interruption
 
 LONGEST_MESSAGE = 2_000
 LONGEST_TRACEBACK = 20_000
-# From this many crashes on, a task runs in a process of its own; a crash there fails it.
+# From this many crashes on, a task runs alone in a process; a crash there fails it.
 ISOLATE_AFTER = 2
 
 
@@ -68,6 +69,14 @@ class Outcome(msgspec.Struct, frozen=True):
     def is_plain_success(self) -> bool:
         return self.verdict is Verdict.SUCCEEDED and self.problem is None
 
+    @property
+    def size(self) -> int:
+        """The bytes of memory that its result and its error take."""
+        size = sys.getsizeof(self.result)
+        if self.problem is not None:
+            size += sys.getsizeof(self.problem.message) + sys.getsizeof(self.problem.traceback)
+        return size
+
 
 SUCCEEDED = Outcome(Verdict.SUCCEEDED)
 HANDED_BACK = Outcome(Verdict.HANDED_BACK)
@@ -113,8 +122,14 @@ class Job(msgspec.Struct, eq=False):
     # Seconds from the claim until the task was due (so, negative) and until it expires.
     due_in: float
     expires_in: float | None
+    # The bytes of `payload` and `terms`.
+    size: int
 
     outcome: Outcome = HANDED_BACK
+    # The bytes of the outcome, from when it is given to the recorder.
+    outcome_size: int = 0
+    # Its place in `BegunTasks`, once it has begun.
+    begun_index: int | None = None
     is_recorded: bool = False
     duration: float = 0.0
     is_atomic: bool = False

@@ -19,6 +19,8 @@ class WorkerProcess(Row):
     # The code that it runs, if it is the process of its command that declares schedules.
     release_id = models.BigIntegerField(null=True)
     is_stopping = models.BooleanField(_("stopping"), default=False)
+    # Its heartbeat goes on, but it cannot record outcomes or claim tasks.
+    is_stalled = models.BooleanField(_("stalled"), db_default=False)
     started_at = InstantField(_("started"))
     heartbeat_at = InstantField(_("last heartbeat"))
 

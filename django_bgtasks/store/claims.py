@@ -1,6 +1,6 @@
 """Taking ready tasks. Each claim has a token, which every later write checks."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import starmap, takewhile
@@ -12,10 +12,11 @@ import msgspec
 from django.db.models import F
 
 from django_bgtasks.conf import settings
-from django_bgtasks.job import Claim, Job
+from django_bgtasks.job import ISOLATE_AFTER, Claim, Job
 from django_bgtasks.status import Status
 from django_bgtasks.store import clock, flow, limits, postgres, tables
 from django_bgtasks.store.sql import (
+    batches,
     distinct_sql,
     fetch,
     fetch_by_index,
@@ -26,6 +27,12 @@ from django_bgtasks.store.sql import (
 from django_bgtasks.store.transactions import locking, transactional
 
 Position = tuple[int, int]
+
+LARGEST_CLAIM_BYTES = 8 * 2**20
+# MySQL and SQLite read a value to tell its length, so they measure only this many tasks at a time.
+_MEASURED_AT_ONCE = 200
+# The search for a suspect ends this many ids after the last, so that it never walks a long queue.
+_SUSPECTS_WITHIN = 10_000
 
 
 class Candidate(msgspec.Struct, gc=False):
@@ -47,11 +54,17 @@ class Batch(NamedTuple):
 class Request:
     queue_name: str
     limit: int
+    # The claim ends with the task that reaches this many bytes, so one of any size can be taken.
+    byte_limit: int = LARGEST_CLAIM_BYTES
     # Without a live heartbeat a worker gets nothing. None is for a test, which has no heartbeat.
     worker_id: int | None = None
     # Resume from here, so as not to walk the dead index entries that an old snapshot keeps.
     after: Position | None = None
     only_id: int | None = None
+    # A suspect is a task that has been in so many crashes that it must run alone.
+    skips_suspects: bool = False
+    # Take only suspects that have this task's priority, and an id that is not far above its own.
+    suspects_near: int | None = None
     # Whether to take nothing while several other such claims are under way.
     gives_way: bool = False
     # Picks from the first `limit` tasks. By default, all up to the first that is never prefetched.
@@ -68,6 +81,8 @@ def claim(request: Request) -> Batch:
     params = {
         "queue_name": request.queue_name,
         "limit": request.limit,
+        "byte_limit": request.byte_limit,
+        "near": request.suspects_near,
         "worker_id": request.worker_id,
         "only_id": request.only_id,
         "token": held.token,
@@ -77,7 +92,7 @@ def claim(request: Request) -> Batch:
     where = _conditions(request, vendor)
     if vendor == "postgresql" and request.choose is None:
         rows, needs_care = postgres.claim(
-            where, _job_columns(vendor), params, gives_way=request.gives_way
+            where, _job_columns(vendor), _size_sql(vendor), params, gives_way=request.gives_way
         )
     else:
         ids, needs_care = _claim_chosen(request, where, params)
@@ -119,6 +134,11 @@ def _conditions(request: Request, vendor: str) -> str:
         )""")
     if request.only_id is not None:
         conditions.append("id = %(only_id)s")
+    if request.skips_suspects:
+        conditions.append(f"crashes < {ISOLATE_AFTER}")
+    if request.suspects_near is not None:
+        conditions.append(f"""crashes >= {ISOLATE_AFTER} AND id < %(near)s + {_SUSPECTS_WITHIN}
+            AND claim_order = (SELECT claim_order FROM bgtasks_task WHERE id = %(near)s)""")
     if request.after is not None and vendor == "postgresql":
         # With more urgent work waiting this finds nothing, and the caller starts from the top.
         conditions.append(f"""(claim_order, id) > (%(after_order)s, %(after_id)s) AND (
@@ -132,7 +152,14 @@ def _conditions(request: Request, vendor: str) -> str:
 def _job_columns(vendor: str) -> list[str]:
     """The fields of `Job` after its claim."""
     times = [clock.until_sql(vendor, column) for column in ("run_after", "expires_at")]
-    return ["claim_order", "id", "name", "payload", "terms", "attempts", "failures", *times]
+    stored = ["claim_order", "id", "name", "payload", "terms", "attempts", "failures"]
+    return [*stored, *times, _size_sql(vendor)]
+
+
+def _size_sql(vendor: str) -> str:
+    """The bytes that a worker gets with a task. PostgreSQL knows them without reading the text."""
+    length = "length(CAST({} AS BLOB))" if vendor == "sqlite" else "octet_length({})"
+    return f"{length.format('payload')} + coalesce({length.format('terms')}, 0)"
 
 
 @transactional
@@ -143,6 +170,8 @@ def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple
     if db.vendor == "mysql":
         head = _without_contested_keys(head)
     chosen = (request.choose or _prefetchable)(head)
+    if len(chosen) > 1:
+        chosen = list(_within(request.byte_limit, chosen))
     if not chosen:
         return [], needs_care
     ids = [candidate.id for candidate in chosen]
@@ -157,6 +186,18 @@ def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple
     )
     limits.log_starts([each.id for each in chosen if each.limit_key], request.start_margin)
     return ids, needs_care
+
+
+def _within(byte_limit: int, chosen: list[Candidate]) -> Iterator[Candidate]:
+    """Yield tasks up to and including the one that reaches `byte_limit`."""
+    select = f"SELECT id, {_size_sql(tables.connection().vendor)} FROM {tasks_by('PRIMARY')}"
+    for batch in batches(chosen, _MEASURED_AT_ONCE):
+        sizes = dict(fetch(f"{select} WHERE id IN ({id_list(each.id for each in batch)})"))
+        for candidate in batch:
+            yield candidate
+            byte_limit -= sizes[candidate.id]
+            if byte_limit <= 0:
+                return
 
 
 def _read_jobs(ids: list[int], token: int) -> list[Any]:

@@ -21,10 +21,14 @@ _CLAIM = """
         SELECT array_agg(ctid) AS places,
                array_position(array_agg(never_prefetch), true) AS stop
         FROM (
-            SELECT ctid, never_prefetch FROM bgtasks_task
-            WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s
-            FOR NO KEY UPDATE SKIP LOCKED
-        ) AS first
+            SELECT ctid, never_prefetch, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS ahead
+            FROM (
+                SELECT ctid, never_prefetch, {size} AS size FROM bgtasks_task
+                WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s
+                FOR NO KEY UPDATE SKIP LOCKED
+            ) AS first
+        ) AS measured
+        WHERE ahead < %(byte_limit)s
     ), claimed AS (
         UPDATE bgtasks_task
         SET status = 'running', claim = %(token)s, worker_id = %(worker_id)s, unique_key = NULL,
@@ -66,14 +70,17 @@ _MANY = 100
 
 
 def claim(
-    where: str, columns: list[str], params: dict[str, Any], *, gives_way: bool
+    where: str, columns: list[str], size: str, params: dict[str, Any], *, gives_way: bool
 ) -> tuple[list[Any], bool]:
-    """Claim up to the first task that is never prefetched. Also return whether there was one."""
+    """Claim up to the first task that is never prefetched. Also return whether there was one.
+
+    `size` is the SQL for a task's bytes.
+    """
     if gives_way:
         where = f"{where} AND {_HAS_A_LANE}"
         params = params | {"lanes": crc32(b"bgtasks " + params["queue_name"].encode()) >> 1}
     nulls = ", ".join(["NULL"] * len(columns))
-    sql = _CLAIM.format(where=where, columns=", ".join(columns), nulls=nulls)
+    sql = _CLAIM.format(where=where, columns=", ".join(columns), size=size, nulls=nulls)
     rows = fetch_by_index(sql, params)
     if rows and rows[-1][0] is None:
         return rows[:-1], True

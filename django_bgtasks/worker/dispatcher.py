@@ -14,7 +14,7 @@ from django_bgtasks.store import agenda, claims, wakeups, workers
 from django_bgtasks.worker.database import DatabaseLoop
 from django_bgtasks.worker.picker import Picker
 from django_bgtasks.worker.rota import Rota, Turn
-from django_bgtasks.worker.window import refill_threshold
+from django_bgtasks.worker.window import HELD_BYTES, UNRECORDED_BYTES, refill_threshold
 
 if TYPE_CHECKING:
     from django_bgtasks.worker.engine import Engine
@@ -32,6 +32,8 @@ _MOST_UNRECORDED = 4000
 
 
 class Dispatcher(DatabaseLoop):
+    """Claims tasks while the process has room for them and can record their outcomes."""
+
     def __init__(self, engine: "Engine") -> None:
         super().__init__()
         self.engine, self.executor, self.window = engine, engine.executor, engine.window
@@ -39,9 +41,10 @@ class Dispatcher(DatabaseLoop):
         self.rota = Rota(self.config.queues)
         # Whether the recorder's progress is worth a wake-up.
         self.lacks_room = False
+        self.failing_since: float | None = None
         self._hints: deque[str] = deque(maxlen=1000)
         self._idle = IdleSleep(settings.IDLE_SLEEP, settings.MAX_IDLE_SLEEP)
-        self._has_async = any(each.is_async for each in registry.by_name.values())
+        self._last_suspect_id: int | None = None
         self._survey_at = self._claimed_at = 0.0
         self._survey_every = _LOOK_AROUND_EVERY
         self._audit_at = monotonic() + settings.DEAD_AFTER
@@ -51,13 +54,22 @@ class Dispatcher(DatabaseLoop):
             self._hints.append(topic)
             self.wake()
 
+    def step(self) -> float:
+        seconds = super().step()
+        self.failing_since = None
+        return seconds
+
     def work(self) -> float:
+        if not self.engine.recorder.can_record:
+            # If the server is out of connections, the recorder needs this one more.
+            self.disconnect()
+            return _LOOK_AROUND_EVERY
         if monotonic() >= self._audit_at:
             self._audit()
         if not self.engine.may_claim():
             return settings.DEAD_AFTER
         if self.engine.only is not None:
-            return self._claim_only(*self.engine.only)
+            return self._claim_suspect(*self.engine.only)
         while self._hints:
             if (topic := self._hints.popleft()) == wakeups.ANY_QUEUE:
                 self._survey_at = 0
@@ -74,6 +86,7 @@ class Dispatcher(DatabaseLoop):
         return 0
 
     def on_error(self, error: Exception) -> None:
+        self.failing_since = self.failing_since or monotonic()
         super().on_error(error)
         self._audit_at = self._survey_at = 0
 
@@ -83,19 +96,24 @@ class Dispatcher(DatabaseLoop):
         held, unfinished = len(self.engine.held), len(executor.unfinished)
         coroutines = executor.async_count
         free_threads = config.threads - (unfinished - coroutines)
-        free_coroutines = config.async_tasks - coroutines if self._has_async else 0
-        if held - unfinished > _MOST_UNRECORDED:
+        has_async = _has_async_tasks()
+        free_coroutines = config.async_tasks - coroutines if has_async else 0
+        if held - unfinished > _MOST_UNRECORDED or self.engine.recorder.backlog > UNRECORDED_BYTES:
             return False
+        if (free_bytes := self.engine.free_bytes) <= 0:
+            # Only a free thread gets a task now, and a task that has ended must be recorded first.
+            free_threads, free_coroutines = free_threads - (held - unfinished), 0
         turns = self.rota.in_order()
+        may_prefetch = free_bytes >= HELD_BYTES / 4 and not turns[0].needs_care
         most = _LARGEST_CLAIM
 
         if (size := self.window.fixed) is not None:
             if held >= refill_threshold(size):
                 return False
             most = size - held
-            if not turns[0].needs_care:
-                return self._claim(turns[0], most)
-        elif (prefetched := self.window.prefetched) and not turns[0].needs_care:
+            if may_prefetch and unfinished < refill_threshold(fitting := self.window.fitting):
+                return self._claim(turns[0], min(most, fitting - unfinished))
+        elif may_prefetch and (prefetched := self.window.prefetched):
             size = config.threads + prefetched + (config.async_tasks if coroutines else 0)
             if unfinished < (threshold := max(refill_threshold(size), size - prefetched)):
                 room = min(size - unfinished, most)
@@ -103,7 +121,7 @@ class Dispatcher(DatabaseLoop):
             return self._await_fewer_than(threshold)
 
         # From here on, take only what can begin at once.
-        free = min(free_threads, free_coroutines) if self._has_async else free_threads
+        free = min(free_threads, free_coroutines) if has_async else free_threads
         if free > 0 and not turns[0].needs_care:
             return self._claim(turns[0], min(free, most))
         if free <= 0:
@@ -122,10 +140,13 @@ class Dispatcher(DatabaseLoop):
         began = monotonic()
         limit = self.engine.allow(self.rota.share(turn, room))
         after = turn.position if began < turn.full_pass_at else None
-        jobs, turn.needs_care = self._take(turn, limit=limit, after=after, gives_way=gives_way)
+        byte_limit = self._byte_limit()
+        jobs, turn.needs_care = self._take(
+            turn, limit, byte_limit, after=after, gives_way=gives_way
+        )
         if after is None:
             turn.full_pass_at = monotonic() + _pause_after(began)
-        is_full = len(jobs) == limit
+        is_full = len(jobs) == limit or sum([job.size for job in jobs]) >= byte_limit
         turn.position = (jobs[-1].claim_order, jobs[-1].id) if is_full else None
         if not (is_full or after or turn.needs_care):
             self._rest(turn, found_work=bool(jobs))
@@ -134,30 +155,46 @@ class Dispatcher(DatabaseLoop):
     def _pick(self, turn: Turn, threads: int, coroutines: int, most: int) -> bool:
         may_run_suspect = partial(self.engine.may_run_suspect, turn.queue_name)
         picker = Picker(threads, coroutines, self.engine.allow(most), may_run_suspect)
-        is_lopsided = not threads or (self._has_async and not coroutines)
-        limit = threads + coroutines + turn.passed_over + (_LOOK_PAST if is_lopsided else 0)
+        is_lopsided = not threads or (not coroutines and _has_async_tasks())
+        limit = threads + coroutines + (_LOOK_PAST if is_lopsided else 0)
         margin = self.executor.start_margin
-        jobs, turn.needs_care = self._take(turn, limit=limit, choose=picker, start_margin=margin)
+        jobs, turn.needs_care = self._take(
+            turn, limit, self._byte_limit(), choose=picker, start_margin=margin
+        )
         self.executor.start_margin = max(margin * 0.99, 0.025)
-        must_look_further = picker.suspects > turn.passed_over
-        turn.position, turn.passed_over = None, picker.suspects
+        turn.position = None
         if picker.seen == picker.suspects + len(jobs) < limit:
             self._rest(turn, found_work=bool(jobs))
-        elif not jobs and not must_look_further:
+        elif not jobs and not picker.suspects:
             turn.lopsided_at = monotonic() + _LOOK_AROUND_EVERY
             if not is_lopsided:
                 self._rest(turn, found_work=False)
         return True
 
-    def _claim_only(self, queue_name: str, task_id: int) -> float:
-        turn = Turn(queue_name, weight=1, served=0)
-        self._take(turn, limit=1, only_id=task_id, choose=list, start_margin=1.0)
-        self.engine.finish()
-        return 0
+    def _claim_suspect(self, queue_name: str, first_id: int) -> float:
+        """Claim one when the last is recorded, so that a crash has only one task to blame."""
+        self.lacks_room = True
+        if not self.engine.held:
+            turn, near = Turn(queue_name, weight=1, served=0), self._last_suspect_id or first_id
+            jobs, _ = self._take(turn, 1, 1, suspects_near=near, choose=list, start_margin=1.0)
+            if jobs:
+                self._last_suspect_id = jobs[0].id
+            else:
+                self.engine.finish()
+        return _LOOK_AROUND_EVERY
 
-    def _take(self, turn: Turn, **details: Any) -> claims.Batch:
+    def _byte_limit(self) -> int:
+        """With no bytes free, a claim takes one task."""
+        return min(max(self.engine.free_bytes, 1), claims.LARGEST_CLAIM_BYTES)
+
+    def _take(self, turn: Turn, limit: int, byte_limit: int, **details: Any) -> claims.Batch:
         request = claims.Request(
-            queue_name=turn.queue_name, worker_id=self.engine.worker_id, **details
+            queue_name=turn.queue_name,
+            limit=limit,
+            byte_limit=byte_limit,
+            worker_id=self.engine.worker_id,
+            skips_suspects=self.engine.skips_suspects,
+            **details,
         )
         batch = claims.claim(request)
         if batch.jobs:
@@ -209,6 +246,11 @@ class Dispatcher(DatabaseLoop):
         if count:
             logger.warning("Handed back %d tasks whose claim was lost on its way here.", count)
         self._audit_at = monotonic() + settings.DEAD_AFTER
+
+
+def _has_async_tasks() -> bool:
+    # Asked anew each time, and of a copy, as any thread may import a task at any time.
+    return any(each.is_async for each in registry.by_name.copy().values())
 
 
 def _pause_after(began: float) -> float:

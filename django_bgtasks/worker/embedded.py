@@ -80,7 +80,7 @@ class Worker(Hosted):
     def _serve(self) -> None:
         engine, keeper = self._engine, self._keeper
         keeper.heartbeat.on_registered = lambda: engine.hint(wakeups.ANY_QUEUE)
-        keeper.heartbeat.add(engine.worker_id, os.getpid())
+        keeper.heartbeat.add(engine.worker_id, os.getpid(), engine.deadlines)
         engine.on_housekeeping = keeper.housekeeper.wake
         engine.on_last_claim.append(lambda: keeper.heartbeat.mark_stopping(engine.worker_id))
         logger.info("Worker started: %s.", self.config.describe())
@@ -92,6 +92,6 @@ class Worker(Hosted):
         logger.warning("This worker was taken for dead. It stops its tasks and starts anew.")
         engine = self._engine
         engine.worker_id = new_worker_id()
-        self._keeper.heartbeat.add(engine.worker_id, os.getpid())
+        self._keeper.heartbeat.add(engine.worker_id, os.getpid(), engine.deadlines)
         for job in engine.held.copy():
             engine.overseer.interrupt(job, ClaimLost("This worker was taken for dead."))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from time import monotonic
 from typing import Protocol
 
 import psutil
@@ -18,9 +19,14 @@ from django_bgtasks.worker.loop import stop_all
 from django_bgtasks.worker.overseer import Overseer
 from django_bgtasks.worker.recorder import Recorder
 from django_bgtasks.worker.slots import Deadlines
-from django_bgtasks.worker.window import Window
+from django_bgtasks.worker.window import HELD_BYTES, Window
 
 logger = logging.getLogger(__name__)
+
+# How often to ask the supervisor to isolate the suspects that are still waiting.
+_ISOLATE_EVERY = 0.25
+# One dropped connection is routine, and is replaced well within this time.
+_STALLED_AFTER = 2.0
 
 
 class Supervision(Protocol):
@@ -33,10 +39,12 @@ class Supervision(Protocol):
         """Kill this process."""
 
     def isolate(self, queue_name: str, task_id: int) -> None:
-        """Run a task in a process of its own."""
+        """Start a process that runs this suspect and those near it, one at a time."""
 
 
 class Engine:
+    """Holds the tasks of one process from their claim to their record, and links its roles."""
+
     def __init__(
         self,
         config: Config,
@@ -45,10 +53,11 @@ class Engine:
         supervisor: Supervision | None = None,
         only: tuple[str, int] | None = None,
     ) -> None:
-        # The queue and the id of the one task that this process is for.
+        # The queue and the id of the suspect that this process was started for.
         self.only = only
         self.config = config
         self.worker_id = worker_id
+        self.deadlines = deadlines
         self.supervisor = supervisor
         # Claimed, and not yet recorded.
         self.held: set[Job] = set()
@@ -67,12 +76,33 @@ class Engine:
         self.on_housekeeping: Callable[[], None] = lambda: None
         self.on_last_claim: list[Callable[[], None]] = []
         self._claimed = 0
+        # The dispatcher adds to the first and the recorder to the second, so they need no lock.
+        self._claimed_bytes = self._released_bytes = 0
         self._suspect_id: int | None = None
+        self._isolate_at = 0.0
+        self._memory_limit: float | None = config.max_memory
         self._process = psutil.Process()
 
     @property
     def is_ending(self) -> bool:
         return not self.is_claiming and not self.held
+
+    @property
+    def free_bytes(self) -> int:
+        """How many more bytes of arguments it may hold. Each thread may run a task of any size."""
+        held = self._claimed_bytes - self._released_bytes
+        return HELD_BYTES - held + self.executor.bytes_on_threads
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether it has been unable to record or to claim for a while."""
+        times = (self.recorder.failing_since, self.dispatcher.failing_since)
+        return any(monotonic() - since > _STALLED_AFTER for since in times if since is not None)
+
+    @property
+    def skips_suspects(self) -> bool:
+        """Whether suspects are being seen to, so that claims should pass over them."""
+        return self._suspect_id is not None or monotonic() < self._isolate_at
 
     def run(self, *more: DatabaseLoop) -> None:
         """Run tasks until told to stop, and until all that were begun are recorded."""
@@ -116,7 +146,10 @@ class Engine:
             self.dispatcher.hint(topic)
 
     def may_claim(self) -> bool:
-        limit = self.config.max_memory
+        if self.only is not None and self._claimed and self._memory_limit is None and not self.held:
+            # What earlier suspects have leaked must not be the end of a later one.
+            self._memory_limit = 2 * self._process.memory_info().rss / 2**20
+        limit = self._memory_limit
         if self.is_claiming and limit and self._claimed > len(self.executor.unfinished):
             if (used := self._process.memory_info().rss / 2**20) > limit:
                 self.retire(f"it uses {used:.0f} MB", hand_back=True)
@@ -130,6 +163,7 @@ class Engine:
         return count if limit is None else min(count, limit - self._claimed)
 
     def accept(self, jobs: list[Job]) -> None:
+        self._claimed_bytes += sum([job.size for job in jobs])
         self.held.update(jobs)
         self.executor.submit(jobs)
         self._claimed += len(jobs)
@@ -138,8 +172,14 @@ class Engine:
 
     def release(self, jobs: list[Job]) -> None:
         """Let go of recorded jobs."""
+        self.executor.begun.remove(jobs)
+        self._released_bytes += sum([job.size for job in jobs])
         self.held.difference_update(jobs)
         self.window.observe(jobs)
+        if self._suspect_id is not None:
+            # The next suspect may be waiting for this one.
+            for queue_name in {job.claim.queue_name for job in jobs}:
+                self.dispatcher.hint(queue_name)
         if self.dispatcher.lacks_room:
             self.dispatcher.wake()
 
@@ -147,6 +187,7 @@ class Engine:
         """A task that has been in two crashes must take no other with it in a third."""
         if self.supervisor is not None:
             self.supervisor.isolate(queue_name, candidate.id)
+            self._isolate_at = monotonic() + _ISOLATE_EVERY
             return False
         # With no process to spare, one suspect at a time at least shows which is guilty.
         if self._suspect_id is not None:

@@ -14,7 +14,7 @@ from django_bgtasks.worker import verdicts
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.coroutines import Coroutines
 from django_bgtasks.worker.runner import Runner
-from django_bgtasks.worker.slots import Deadlines, Slot
+from django_bgtasks.worker.slots import BegunTasks, Deadlines, Slot
 from django_bgtasks.worker.threads import Threads
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,10 @@ class Executor:
         self.slots = [Slot(deadline) for deadline in deadlines.cells]
         # Claimed, and either waiting here or running.
         self.unfinished: set[Job] = set()
+        self.begun = BegunTasks(deadlines)
         self.is_draining = False
+        # Set by the recorder while its outcomes take so much memory that no task may add another.
+        self.is_backlogged = False
         # `on_room` is called once, when fewer than `wake_below` tasks are unfinished.
         self.wake_below = 0
         self.on_room: Callable[[], None] = lambda: None
@@ -46,6 +49,11 @@ class Executor:
 
     def running(self) -> list[Job]:
         return [job for slot in self.slots if (job := slot.job) is not None]
+
+    @property
+    def bytes_on_threads(self) -> int:
+        slots = self.slots[: self.config.threads]
+        return sum(job.size for slot in slots if (job := slot.job) is not None)
 
     def run(self) -> None:
         """Serve until `close()`. With one thread, tasks run on the caller's."""
@@ -80,7 +88,7 @@ class Executor:
 
     def begin(self, job: Job, slot: Slot) -> bool:
         """Put the job in its slot, unless it may no longer start."""
-        if self.is_draining or job.interruption is not None:
+        if self.is_draining or self.is_backlogged or job.interruption is not None:
             return False
         if job.expires_in is not None and monotonic() - job.claim.at >= job.expires_in:
             job.outcome = _EXPIRED
@@ -92,6 +100,8 @@ class Executor:
         timeout = definition.policy.timeout
         if job.terms is not None and (given := Terms.decode(job.terms).timeout) is not None:
             timeout = given
+        if not self.begun.add(job):
+            return False
         if timeout:
             slot.set_deadline(job, timeout)
         slot.job = job
@@ -102,6 +112,8 @@ class Executor:
             slot.job = None
             if slot.is_timed:
                 slot.is_timed, slot.deadline.at = False, 0
+        # These refer back to the job, whose memory would then wait for the garbage collector.
+        job.context = job.announcer = job.before_end = None
         self.unfinished.discard(job)
         self.on_end(job)
         if len(self.unfinished) < self.wake_below:

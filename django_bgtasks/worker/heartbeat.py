@@ -9,9 +9,10 @@ from typing import Any
 from django.db import OperationalError
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import workers
+from django_bgtasks.store import stalls, workers
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.database import DatabaseLoop
+from django_bgtasks.worker.slots import Deadlines
 
 
 def new_worker_id() -> int:
@@ -33,16 +34,19 @@ class Heartbeat(DatabaseLoop):
         # Short, so that a dead connection is replaced well before the heartbeat looks stale.
         self.patience = max(self.interval, 2.0)
         self.on_registered: Callable[[], None] = lambda: None
-        self._pids: dict[int, int] = {}
+        # The process id and the shared memory of each worker.
+        self._processes: dict[int, tuple[int, Deadlines]] = {}
         self._registered: set[int] = set()
         self._stopping: set[int] = set()
+        # None while it is not known what the rows say.
+        self._stalled: set[int] | None = set()
         self._last_beat = (monotonic(), time())
         # Should an outage have ended just now, the other workers need a moment to show up.
         self._trusted_from = monotonic() + settings.DEAD_AFTER / 2
         self._has_beaten = False
 
-    def add(self, worker_id: int, pid: int) -> None:
-        self._pids[worker_id] = pid
+    def add(self, worker_id: int, pid: int, deadlines: Deadlines) -> None:
+        self._processes[worker_id] = pid, deadlines
         self.wake()
 
     def mark_stopping(self, worker_id: int) -> None:
@@ -50,7 +54,7 @@ class Heartbeat(DatabaseLoop):
         self.wake()
 
     def remove(self, worker_id: int) -> None:
-        self._pids.pop(worker_id, None)
+        self._processes.pop(worker_id, None)
 
     @property
     def is_steady(self) -> bool:
@@ -74,18 +78,24 @@ class Heartbeat(DatabaseLoop):
             return 0.001
 
     def work(self) -> float:
-        pids = self._pids.copy()
-        self._registered &= pids.keys()
-        for worker_id in pids.keys() - self._registered:
-            workers.register(worker_id, self._details(pids[worker_id]))
+        processes = self._processes.copy()
+        self._registered &= processes.keys()
+        for worker_id in processes.keys() - self._registered:
+            pid, _ = processes[worker_id]
+            workers.register(worker_id, self._details(pid))
             self._registered.add(worker_id)
             self.on_registered()
         for worker_id in workers.beat(self._registered):
-            if self._pids.pop(worker_id, None) is not None:
+            if self._processes.pop(worker_id, None) is not None:
                 self.on_lost(worker_id)
         if stopping := self._stopping.copy():
             workers.mark_stopping(stopping)
             self._stopping -= stopping
+        stalled = {worker_id for worker_id, (_, shared) in processes.items() if shared.is_stalled}
+        if stalled != self._stalled:
+            self._stalled = None
+            stalls.mark(stalled, among=processes.keys())
+            self._stalled = stalled
         if self._is_in_gap():
             self._trusted_from = monotonic() + settings.DEAD_AFTER
         self._last_beat, self._has_beaten = (monotonic(), time()), True

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from django_bgtasks.exceptions import Interruption, TaskTimeout
 from django_bgtasks.job import Job
-from django_bgtasks.worker import coroutines, force
+from django_bgtasks.worker import coroutines, force, verdicts
 from django_bgtasks.worker.loop import Loop
 from django_bgtasks.worker.slots import Slot, timeout_message
 from django_bgtasks.worker.window import STALE_AFTER
@@ -35,6 +35,7 @@ class Overseer(Loop):
         self._interrupted_at: dict[Job, float] = {}
         self._forced_at: dict[Job, float] = {}
         self._reported: set[Job] = set()
+        self._delayed: set[Job] = set()
         self._empty_since: float | None = None
 
     def interrupt(self, job: Job, interruption: Interruption) -> None:
@@ -44,6 +45,7 @@ class Overseer(Loop):
 
     def step(self) -> float:
         now = monotonic()
+        self.engine.deadlines.is_stalled = self.engine.is_stalled
         if self.executor.unfinished:
             self._hand_back(now)
             self._enforce(now)
@@ -95,9 +97,25 @@ class Overseer(Loop):
                 message = "%s #%d is stuck%s, so its process will be killed. %s"
                 logger.warning(message, job.name, job.id, _whereabouts(slot), job.interruption)
         self.engine.retire(f"{stuck[0].name} #{stuck[0].id} is stuck", hand_back=True)
-        is_overdue = now - min(self._forced_at.values()) > self.engine.config.grace
-        if is_overdue or self.engine.held.copy().issubset(stuck):
+        grace = self.engine.config.grace
+        is_overdue = now - min(self._forced_at.values()) > grace
+        must_end = is_overdue or self.engine.held.copy().issubset(stuck)
+        # The supervisor needs no asking once a deadline is `grace` past.
+        if must_end or any(self.engine.deadlines.overdue(by=grace - _STUCK_AFTER)):
+            self._set_retry_delays(stuck)
+        if must_end:
             self.engine.supervisor.abandon()
+
+    def _set_retry_delays(self, stuck: list[Job]) -> None:
+        """Leave the supervisor the backoff of each timed-out task that it is about to kill."""
+        for slot in self.executor.slots:
+            if (job := slot.job) is not None and job in stuck and job not in self._delayed:
+                self._delayed.add(job)
+                if (
+                    isinstance(job.interruption, TaskTimeout)
+                    and job.failures < slot.deadline.retries
+                ):
+                    slot.deadline.retry_delay = verdicts.retry_delay(job)
 
     def _escalate(self, slot: Slot, job: Job, waited: float) -> None:
         if job in self._forced_at or not job.in_body:

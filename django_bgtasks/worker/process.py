@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import suppress
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 import psutil
@@ -87,7 +88,7 @@ class ChildProcess:
 
     def judge(self, row: Locked) -> Outcome:
         """Return the outcome of a task that the child still held when it ended."""
-        if self.is_done or not self.is_ready:
+        if self.is_done or row.id not in self._begun_ids:
             return HANDED_BACK
         if not self.was_killed:
             return workers.crashed(self.describe_end())
@@ -99,3 +100,7 @@ class ChildProcess:
         problem = Problem("TaskTimeout", timeout_message(deadline.timeout))
         verdict = Verdict.RETRY if row.failures < deadline.retries else Verdict.FAILED
         return Outcome(verdict, problem=problem, delay=deadline.retry_delay)
+
+    @cached_property
+    def _begun_ids(self) -> set[int]:
+        return set(self.orders.deadlines.begun_ids)

@@ -1,6 +1,7 @@
 """Writes outcomes in batches, with the progress and the counts that go with them."""
 
 import logging
+import threading
 from collections import Counter, deque
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -8,12 +9,13 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from django_bgtasks.exceptions import ClaimLost, TaskCancelled
-from django_bgtasks.job import HANDED_BACK, Job, Problem
+from django_bgtasks.job import HANDED_BACK, SUCCEEDED, Job, Problem
 from django_bgtasks.store import claims, outcomes, progress
 from django_bgtasks.store.tallies import Tallies
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.database import OUTAGES, DatabaseLoop
 from django_bgtasks.worker.loop import news
+from django_bgtasks.worker.window import MOST_UNRECORDED_BYTES
 
 if TYPE_CHECKING:
     from django_bgtasks.worker.engine import Engine
@@ -25,7 +27,7 @@ _GATHER = 0.008
 # A fixed `--prefetch` counts unwritten outcomes too, so there the wait holds up the next claim.
 _GATHER_IF_FIXED = 0.004
 _LARGEST_BATCH = 4000
-_LARGEST_BATCH_CHARACTERS = 2_000_000
+_LARGEST_BATCH_BYTES = 2_000_000
 _LOCKED_DELAY = 0.05
 _LOOK_AT_RUNNING_EVERY = 0.25
 _CHECK_CLAIMS_EVERY = 0.75
@@ -36,10 +38,18 @@ _STRIKES_IF_OUTAGE = 10
 
 
 class Recorder(DatabaseLoop):
+    """Writes the outcomes of ended tasks. It connects before the first is claimed."""
+
     def __init__(self, engine: "Engine") -> None:
         super().__init__()
         self.engine = engine
         self.tallies = Tallies()
+        # Whether its latest step reached the database, and if that failed, since when they have.
+        self.can_record = False
+        self.failing_since: float | None = None
+        # The bytes of the outcomes that are not yet written.
+        self.backlog = 0
+        self._backlog_lock = threading.Lock()
         self._gather = _GATHER if engine.window.fixed is None else _GATHER_IF_FIXED
         self._ended: deque[Job] = deque()
         self._is_rung = False
@@ -51,6 +61,9 @@ class Recorder(DatabaseLoop):
         self._must_check = False
 
     def add(self, job: Job) -> None:
+        if job.outcome is not SUCCEEDED:
+            job.outcome_size = job.outcome.size
+            self._add_to_backlog(job.outcome_size)
         self._ended.append(job)
         if not self._is_rung:
             self._is_rung = True
@@ -61,6 +74,7 @@ class Recorder(DatabaseLoop):
         self.wake()
 
     def work(self) -> float:
+        self.db.ensure_connection()
         executor = self.engine.executor
         if self._ended and executor.unfinished:
             if (early := self._wrote_at + self._gather - monotonic()) > 0:
@@ -74,24 +88,34 @@ class Recorder(DatabaseLoop):
         if self.tallies and (monotonic() >= self._tally_at or self.engine.is_ending):
             self.tallies.write()
             self._tally_at = monotonic() + _TALLY_EVERY
+        if not self.can_record:
+            self.can_record, self.failing_since = True, None
+            self.engine.dispatcher.wake()
         if self.engine.is_ending:
             self.engine.overseer.wake()
         if self._ended:
             return 0
         return _LOCKED_DELAY if self._postponed else _LOOK_AT_RUNNING_EVERY
 
+    def on_error(self, error: Exception) -> None:
+        self.can_record, self.failing_since = False, self.failing_since or monotonic()
+        super().on_error(error)
+        self.engine.dispatcher.wake()
+
+    def _add_to_backlog(self, size: int) -> None:
+        with self._backlog_lock:
+            self.backlog += size
+            self.engine.executor.is_backlogged = self.backlog > MOST_UNRECORDED_BYTES
+
     def _next_batch(self) -> list[Job]:
         if self._postponed and monotonic() >= self._again_at:
             self._ended.extend(self._postponed)
             self._postponed = []
-        jobs, characters, take = [], 0, self._ended.popleft
+        jobs, size, take = [], 0, self._ended.popleft
         for _ in range(min(len(self._ended), _LARGEST_BATCH)):
             jobs.append(job := take())
-            if job.outcome.result is not None:
-                characters += len(job.outcome.result)
-            if job.outcome.problem is not None:
-                characters += len(job.outcome.problem.traceback) + len(job.outcome.problem.message)
-            if characters > _LARGEST_BATCH_CHARACTERS:
+            size += job.outcome_size
+            if size > _LARGEST_BATCH_BYTES:
                 break
         return jobs
 
@@ -162,6 +186,7 @@ class Recorder(DatabaseLoop):
         if self._strikes:
             for job in jobs:
                 del self._strikes[job]
+        self._add_to_backlog(-sum([job.outcome_size for job in jobs]))
         self.engine.release(jobs)
 
     def _look_at_running(self) -> None:

@@ -22,8 +22,6 @@ class Turn:
     # When to claim from the very top again, which finds late commits and returned tasks.
     full_pass_at: float = 0.0
     needs_care: bool = False
-    # Tasks at the head that this process cannot take, and must look past.
-    passed_over: int = 0
     # When to look again for tasks of the one kind, sync or async, that there is room for.
     lopsided_at: float = 0.0
 

@@ -1,14 +1,21 @@
-"""The places where tasks run, and their deadlines."""
+"""The places where tasks run, and what a process shares about them with its supervisor."""
 
 import ctypes
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.sharedctypes import RawArray
 from time import monotonic
 from typing import Any
 
+from django_bgtasks import backoff
 from django_bgtasks.job import Job
 from django_bgtasks.worker import verdicts
+
+# Stands in for a `backoff` function that could not be called before its process was killed.
+_USUAL_BACKOFF = 30.0
+# Well above the number of ended tasks at which a process stops claiming.
+_MOST_UNRECORDED = 16_000
 
 
 class Deadline(ctypes.Structure):
@@ -27,14 +34,56 @@ class Deadline(ctypes.Structure):
 
 
 class Deadlines:
-    """In shared memory, so that the supervisor can read them while a task holds the GIL."""
+    """What a process writes for its supervisor to read: its deadlines, and how it stands.
+
+    It is in shared memory, which can be read while a task holds the GIL and after a crash.
+    """
 
     def __init__(self, count: int, *, shared: bool) -> None:
-        self.cells: Any = RawArray(Deadline, count) if shared else (Deadline * count)()
+        def array(kind: Any, length: int) -> Any:
+            return RawArray(kind, length) if shared else (kind * length)()
+
+        self.cells = array(Deadline, count)
+        # The ids of the tasks that have begun and are not yet recorded, and otherwise zeros.
+        self.begun_ids = array(ctypes.c_int64, count + _MOST_UNRECORDED)
+        self._flags = array(ctypes.c_bool, 1)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the database keeps the process from recording outcomes or claiming tasks."""
+        return bool(self._flags[0])
+
+    @is_stalled.setter
+    def is_stalled(self, value: bool) -> None:
+        self._flags[0] = value
 
     def overdue(self, by: float = 0.0) -> Iterator[Deadline]:
         cutoff = monotonic() - by
         return (cell for cell in self.cells if 0 < cell.at <= cutoff)
+
+
+class BegunTasks:
+    """Keeps `Deadlines.begun_ids`, so that a crash counts only against tasks that had begun."""
+
+    def __init__(self, deadlines: Deadlines) -> None:
+        self._ids = deadlines.begun_ids
+        self._free = deque(range(len(self._ids)))
+
+    def add(self, job: Job) -> bool:
+        """Note that the job begins. Return False if there is no room, and so it must not."""
+        try:
+            index = job.begun_index = self._free.pop()
+        except IndexError:
+            return False
+        self._ids[index] = job.id
+        return True
+
+    def remove(self, jobs: Iterable[Job]) -> None:
+        ids = self._ids
+        indexes = [job.begun_index for job in jobs if job.begun_index is not None]
+        for index in indexes:
+            ids[index] = 0
+        self._free.extend(indexes)
 
 
 def timeout_message(timeout: float) -> str:
@@ -58,6 +107,9 @@ class Slot:
         deadline.task_id = job.id
         deadline.timeout = timeout
         deadline.retries = verdicts.retries(job)
-        deadline.retry_delay = verdicts.retry_delay(job)
+        # A `backoff` function is for failed attempts, so the overseer calls it before a kill.
+        given = job.definition.policy.backoff
+        first = _USUAL_BACKOFF if callable(given) else given
+        deadline.retry_delay = backoff.retry_delay(first, job.failures + 1)
         deadline.at = monotonic() + timeout
         self.is_timed = True

@@ -97,7 +97,7 @@ class Supervisor:
         deadlines = Deadlines(self.config.threads + self.config.async_tasks, shared=True)
         orders = Orders(self.config, self.verbosity, new_worker_id(), deadlines, number, only)
         self.children.append(child := ChildProcess(orders))
-        self._keeper.heartbeat.add(orders.worker_id, child.pid)
+        self._keeper.heartbeat.add(orders.worker_id, child.pid, deadlines)
 
     def _tend(self, child: ChildProcess) -> None:
         has_exited = child.exit_code is not None

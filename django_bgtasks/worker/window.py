@@ -13,12 +13,21 @@ STALE_AFTER = 0.4
 _HORIZON = 0.1
 _MOST_PREFETCHED = 4000
 _SLOW = 0.15
+# The most bytes of arguments to hold, besides those of the tasks that are running on threads.
+HELD_BYTES = 32 * 2**20
+# Past the first size of unrecorded outcomes nothing is claimed, and past the second nothing begins.
+UNRECORDED_BYTES = 16 * 2**20
+MOST_UNRECORDED_BYTES = 3 * UNRECORDED_BYTES
 
 
 class Window:
+    """Sizes the prefetch from the time and the bytes that the latest tasks took."""
+
     def __init__(self, config: Config) -> None:
         self.threads = config.threads
         self.fixed = config.prefetch if isinstance(config.prefetch, int) else None
+        # Of a task's arguments and its outcome together.
+        self._mean_size = 0.0
         self.reset()
 
     def reset(self) -> None:
@@ -35,17 +44,25 @@ class Window:
             return 0
         enough = self.threads * _HORIZON / max(self._mean, 1e-9)
         # A few quick tasks are no proof, so the window grows with the evidence.
-        return int(min(enough, 4 * self._seen, _MOST_PREFETCHED))
+        return int(min(enough, 4 * self._seen, self.fitting, _MOST_PREFETCHED))
+
+    @property
+    def fitting(self) -> int:
+        """How many tasks like the latest can be prefetched without their outcomes piling up."""
+        return int(UNRECORDED_BYTES / max(self._mean_size, 1))
 
     def is_overfull(self, waiting: int) -> bool:
         """Whether tasks have turned so slow that most of those waiting will go stale."""
         return self.fixed is None and waiting * self._quickest / self.threads > 2 * STALE_AFTER
 
     def observe(self, jobs: Sequence[Job]) -> None:
-        if durations := [job.duration for job in jobs if job.duration]:
+        if ran := [job for job in jobs if job.duration]:
+            durations = [job.duration for job in ran]
+            mean_size = sum([job.size + job.outcome_size for job in ran]) / len(ran)
             mean = sum(durations) / len(durations)
             weight = max(0.2, len(durations) / (len(durations) + min(self._seen, 200)))
             self._mean += weight * (mean - self._mean)
+            self._mean_size += weight * (mean_size - self._mean_size)
             self._seen += len(durations)
             self._quickest = min(durations)
 

@@ -1,5 +1,6 @@
 """Which tasks a worker claims, when, and how many at a time."""
 
+import sys
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -27,6 +28,10 @@ def count(status):
 
 def labels(ledger):
     return [entry.label for entry in ledger.entries("start")]
+
+
+def ended_after(duration):
+    return SimpleNamespace(duration=duration, size=10, outcome_size=0)
 
 
 @pytest.fixture
@@ -80,7 +85,7 @@ def test_with_a_prefetch_of_32_nothing_is_claimed_until_19_are_left(ledger, clai
 def test_the_quicker_the_tasks_the_more_are_prefetched():
     def prefetched_after(duration):
         sized = window.Window(Config.of("a test"))
-        sized.observe([SimpleNamespace(duration=duration)] * 1000)
+        sized.observe([ended_after(duration)] * 1000)
         return sized.prefetched
 
     assert prefetched_after(1) == 0 < prefetched_after(0.01) < 200 < prefetched_after(0.0001)
@@ -88,7 +93,7 @@ def test_the_quicker_the_tasks_the_more_are_prefetched():
 
 def test_a_full_window_goes_back_once_all_tasks_are_slow_and_not_for_one():
     sized = window.Window(Config.of("a test"))
-    quick, slow = SimpleNamespace(duration=0.00001), SimpleNamespace(duration=5)
+    quick, slow = ended_after(0.00001), ended_after(5)
 
     sized.observe([quick] * 10 + [slow])
     assert not sized.is_overfull(4000)
@@ -148,6 +153,35 @@ def test_async_tasks_run_up_to_their_own_limit_while_the_threads_are_busy(ledger
         ledger.record("go sync")
         ledger.record("go async")
         wait_until(lambda: count("succeeded") == 7)
+
+
+@pytest.mark.once
+def test_an_async_task_that_is_imported_after_the_start_runs(commands, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "from django_bgtasks import background_task\n"
+        "@background_task(on_crash='fail')\n"
+        "async def late(): return 'ran'"
+    )
+    script = f"""
+import sys, django
+django.setup()
+from django_bgtasks import Worker, background_task
+sys.path.append({str(tmp_path)!r})
+@background_task(name="early")
+def early(): pass
+with Worker():
+    early.enqueue().join(30)
+    from late import late
+    tasks = [late.enqueue(), early.enqueue()]
+    print([task.join(30).result for task in tasks])
+"""
+    # Without the test app, whose tasks include async ones.
+    bare = {"INSTALLED_APPS": ["django_bgtasks"], "ROOT_URLCONF": None}
+
+    program = commands.start_program(sys.executable, "-c", script, settings=bare)
+
+    assert program.wait() == 0
+    assert "['ran', None]" in program.log
 
 
 def test_weights_share_the_work_and_no_queue_starves(ledger):

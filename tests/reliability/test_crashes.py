@@ -6,7 +6,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import pytest
 from django.db import transaction
 
-from django_bgtasks import enqueue_many
+from django_bgtasks import Worker, enqueue_many
 from django_bgtasks.models import Task, WorkerProcess
 from tests.processes import is_alive
 from tests.reliability.watching import (
@@ -18,7 +18,8 @@ from tests.reliability.watching import (
     wait_for_workers,
 )
 from tests.testapp.tasks.basics import mark
-from tests.testapp.tasks.reliability import bystander, fragile, gil_hog, hang, poison
+from tests.testapp.tasks.memory import alone
+from tests.testapp.tasks.reliability import bystander, fragile, gil_hog, hang, leak, poison
 from tests.waiting import wait_until
 
 on_postgres = pytest.mark.only_on("postgres")
@@ -146,7 +147,98 @@ def test_a_poison_task_fails_after_three_crashes_and_takes_no_other_with_it(star
     assert {(task.status, task.failures) for task in others} == {("succeeded", 0)}
     assert (ended(guilty).status, errors(guilty)) == ("failed", ["WorkerCrashed"] * 3)
     [*_, last] = ledger.entries("start", label="poison")
-    assert ledger.entries("start", pid=last.pid) == [last]
+    assert ledger.entries("start", pid=last.pid)[-1] == last
+    assert max(task.crashes for task in others) <= 2
+
+
+def test_a_crash_counts_only_against_tasks_that_had_begun(start_worker, ledger):
+    begun = bystander.enqueue()
+    waiting = enqueue_many(mark.prepare() for _ in range(20))
+    start_worker("--threads", 1, "--prefetch", 50)
+    [first] = ledger.wait_for("start")
+    assert Task.objects.filter(status="running").count() == 21
+
+    os.kill(first.pid, SIGKILL)
+    ledger.record("go bystander")
+
+    all_ended()
+    assert (ended(begun).attempts, begun.crashes) == (2, 1)
+    counts = Task.objects.filter(pk__in=waiting).values_list("attempts", "crashes", "error_type")
+    assert set(counts) == {(1, 0, None)}
+
+
+@on_postgres
+def test_a_task_that_ended_but_was_not_recorded_had_begun(start_worker, ledger):
+    retried, failed, after = bystander.enqueue(), fragile.enqueue(), mark.enqueue("after")
+    start_worker("--threads", 2)
+    [first, _] = ledger.wait_for("start", 2)
+
+    with transaction.atomic():
+        list(Task.objects.filter(pk__in=[retried.pk, failed.pk]).select_for_update())
+        ledger.record("go fragile")
+        ledger.wait_for("start", label="after")
+        os.kill(first.pid, SIGKILL)
+    ledger.record("go bystander")
+
+    assert (ended(failed).status, errors(failed)) == ("failed", ["WorkerCrashed"])
+    assert (ended(retried).attempts, ended(after).status) == (2, "succeeded")
+    assert ledger.count("start", label="fragile") == 1
+
+
+def suspect_all():
+    """Leave the tasks as two deaths of their host would."""
+    Task.objects.update(attempts=2, crashes=2, never_prefetch=True)
+
+
+def test_many_suspects_share_a_few_processes_and_only_the_guilty_one_fails(start_worker, ledger):
+    enqueue_many(alone.prepare() for _ in range(100))
+    guilty = poison.enqueue()
+    enqueue_many(alone.prepare() for _ in range(100))
+    suspect_all()
+
+    assert start_worker("--threads", 2, "--burst").wait() == 0
+
+    assert [task for task in all_ended() if task.status != "succeeded"] == [guilty]
+    assert ledger.count("start") == 201
+    pids = {entry.pid for entry in ledger.entries()}
+    assert len(pids) < 20
+    for pid in pids:
+        events = [entry.event for entry in ledger.entries(pid=pid)]
+        assert set(events[::2]) == {"start"}
+        assert "start" not in events[1::2]
+
+
+def test_suspects_do_not_hold_up_the_tasks_behind_them(start_worker, ledger):
+    enqueue_many(bystander.prepare() for _ in range(200))
+    suspect_all()
+    behind = mark.enqueue()
+
+    start_worker("--threads", 1)
+
+    assert ended(behind).status == "succeeded"
+
+
+@pytest.mark.once
+def test_what_one_suspect_leaks_is_not_left_to_the_next(start_worker):
+    enqueue_many(leak.prepare(megabytes) for megabytes in (0, 150, 0))
+    suspect_all()
+
+    assert start_worker("--threads", 1, "--burst").wait() == 0
+
+    first, leaky, last = (task.result for task in all_ended())
+    assert first == leaky != last
+
+
+@pytest.mark.once
+def test_an_embedded_worker_runs_suspects_one_after_another(transactional_db, ledger, settings):
+    enqueue_many(alone.prepare(0.002) for _ in range(50))
+    suspect_all()
+    settings.BGTASKS = {"IDLE_SLEEP": 3600, "MAX_IDLE_SLEEP": 3600}
+
+    with Worker():
+        all_ended()
+
+    assert [entry.event for entry in ledger.entries()] == ["start", "end"] * 50
 
 
 @pytest.mark.once

@@ -1,9 +1,12 @@
 """A timeout or a cancellation ends a task wherever it is stuck, and costs no other task a thing."""
 
 import pytest
+from django.utils import timezone
 
+from django_bgtasks.models import Task
 from tests.processes import is_alive
 from tests.reliability.watching import ended, errors
+from tests.testapp.tasks.memory import timed
 from tests.testapp.tasks.reliability import abystander, ahang, bystander, hang, session
 from tests.waiting import wait_until
 
@@ -79,6 +82,30 @@ def test_a_stuck_process_waits_for_its_other_tasks_until_the_grace_ends(start_wo
 
     assert (ended(short).status, short.attempts) == ("succeeded", 1)
     assert (ended(long).status, long.failures, errors(long)) == ("succeeded", 0, ["WorkerStopped"])
+
+
+@once
+def test_a_backoff_function_is_called_once_for_a_failed_attempt_only(start_worker, ledger):
+    start_worker()
+    assert (ended(timed.enqueue("return")).status, ledger.count("backoff")) == ("succeeded", 0)
+
+    for calls, how in enumerate(["raise", "safe points", "socket"], 1):
+        assert 900 < delay_of(timed.using(timeout=LIMIT).enqueue(how)) <= 1000
+        assert ledger.count("backoff", failures=1) == calls
+
+
+@on_postgres
+def test_a_task_that_holds_the_gil_past_its_timeout_waits_the_usual_backoff(start_worker, ledger):
+    start_worker("--grace", 0)
+
+    assert 15 < delay_of(timed.using(timeout=LIMIT).enqueue("gil")) <= 33
+    assert ledger.count("backoff") == 0
+
+
+def delay_of(task):
+    """Wait until the task is to be retried, and return in how many seconds."""
+    scheduled = wait_until(Task.objects.filter(pk=task.pk, status="scheduled").first)
+    return (scheduled.run_after - timezone.now()).total_seconds()
 
 
 def test_a_timeout_cancels_the_running_query(start_worker, ledger):

@@ -25,7 +25,7 @@ Findings = tuple[list[WorkerState], list[TaskSummary], list[str]]
 
 
 class Health(Subcommand):
-    help = "Exit 0 if a worker on this host has a fresh heartbeat, else 1. Name stuck tasks."
+    help = "Exit 0 if this host has a live worker and none is stalled, else 1. Name stuck tasks."
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
@@ -90,6 +90,12 @@ class Health(Subcommand):
         elif not any(state.is_alive for state in workers):
             silence = span(min(state.silent_for for state in workers))
             problems.append(f"No worker on {where} has had a heartbeat for {silence}.")
+        problems += [
+            f"Worker {state.process} cannot record outcomes or claim tasks. "
+            "The database may be out of connections; the worker's log has the error."
+            for state in workers
+            if state.is_alive and state.process.is_stalled
+        ]
         if stuck and self.given.fail_on_stuck:
             problems.append(f"Stuck: {counted(len(stuck))}.")
         return workers, stuck, problems
