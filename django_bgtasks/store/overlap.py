@@ -1,14 +1,16 @@
 """This module lets the caller's thread work on while PostgreSQL runs a long statement."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import copy_context
 
 from django.db.backends.utils import CursorWrapper
 
+from django_bgtasks.store.tuning import Parameters
+
 
 def execute_while(
-    cursor: CursorWrapper, sql: str, params: Sequence[object], work: Callable[[], None]
+    cursor: CursorWrapper, sql: str, params: Parameters, work: Callable[[], None]
 ) -> None:
     """Execute `sql`, and call `work` meanwhile if possible. Its own queries wait their turn.
 

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.base import ModelState
@@ -50,7 +50,7 @@ class _Statement:
         # With the defaults written out, PostgreSQL need not look up and parse each of them.
         self.row = blank_row() | columns_of(plan)
         self.moments = {name: self.row[name] for name in INSTANTS if self.row[name] is not None}
-        self.params: list[object] = []
+        self.params: list[Any] = []
         values = {
             name: self._value_sql(name, value, vendor)
             for name, value in self.row.items()
