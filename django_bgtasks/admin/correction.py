@@ -63,6 +63,8 @@ class CorrectionForm(forms.Form):
         self.task, self.definition = task, registry.lookup(task.name)
         known = arguments.parameters(self.definition) if self.definition else {}
         args, kwargs = codec.decode_call(task.payload, fetch=False)
+        # Encoding the same arguments again need not give the stored text.
+        self._unchanged = codec.encode_call(args, kwargs)
         masked_args, masked_kwargs = masking.mask_call(task.name, args, kwargs)
         names = masking.parameter_names(task.name, len(args))
         for index, name in enumerate(names):
@@ -93,6 +95,8 @@ class CorrectionForm(forms.Form):
         kwargs = {name: value for name, value in given.items() if value is not _OMITTED}
         try:
             payload = codec.encode_call(args, kwargs)
+            if payload == self._unchanged:
+                payload = self.task.payload
             return {"payload": payload, "limit_key": self._check(payload)}
         except (TypeError, ValueError) as error:
             raise forms.ValidationError(str(error)) from None

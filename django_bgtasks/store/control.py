@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from django.db.models import QuerySet
+from msgspec.structs import replace
 
 from django_bgtasks import options
 from django_bgtasks.calls import Terms
 from django_bgtasks.status import PENDING, Status, status_in
-from django_bgtasks.store import dependencies, flow, limits, retention, tables, wakeups
+from django_bgtasks.store import deleting, dependencies, flow, limits, retention, tables, wakeups
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.flow import Locked
-from django_bgtasks.store.sql import batches
-from django_bgtasks.store.transactions import transactional
+from django_bgtasks.store.sql import among, batches
+from django_bgtasks.store.transactions import locking, transactional
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
@@ -84,7 +85,9 @@ def retry_with(task_id: int, payload: str, limit_key: str | None) -> bool:
     """Give a failed or cancelled task other arguments, with their limit key, and retry it."""
     rows = [row for row in flow.lock([task_id], wait=True) if row.status in RETRYABLE]
     rows = [row._replace(limit_key=limit_key) for row in rows]
-    return bool(_retry(rows, payload=payload, limit_key=limit_key))
+    if rows:
+        update(tables.tasks().filter(pk=task_id), {"payload": payload})
+    return bool(_retry(rows, limit_key=limit_key))
 
 
 def edit(task_id: int, changes: Mapping[str, Any]) -> None:
@@ -99,7 +102,7 @@ def edit(task_id: int, changes: Mapping[str, Any]) -> None:
 
 
 def update(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
-    """`QuerySet.update()`, and all that follows from another priority or queue."""
+    """`QuerySet.update()`, and all that follows from another priority, queue or payload."""
     placing = {
         name: value
         for name, value in changes.items()
@@ -109,7 +112,39 @@ def update(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
     if "priority" in changes:
         # First, as MySQL lets an assignment see those before it.
         changes = {"claim_order": -changes["priority"], **changes}
+    if "payload" in changes:
+        return _change_arguments(tasks, changes)
+    return _update(tasks, changes)
+
+
+def _update(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
     return (_move if "queue_name" in changes else QuerySet.update)(tasks, **changes)
+
+
+@transactional
+def _change_arguments(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
+    """A task whose arguments change starts afresh, as its work so far was for the old ones."""
+    count = 0
+    for ids in batches(sorted(set(tasks.values_list("pk", flat=True)))):
+        rows = flow.lock(ids, wait=True)
+        batch = tables.tasks().filter(pk__in=among(ids))
+        before = dict(locking(batch, skip_locked=False).values_list("pk", "payload"))
+        count += _update(batch, changes)
+        after = dict(batch.values_list("pk", "payload"))
+        _forget_work([row for row in rows if before[row.id] != after[row.id]])
+    return count
+
+
+def _forget_work(rows: list[Locked]) -> None:
+    for row in rows:
+        if row.status == Status.RUNNING:
+            raise ValueError(
+                f"Task {row.id} is running, so its arguments cannot change. Cancel it first."
+            )
+        if (terms := Terms.decode(row.terms)).has_checkpoint:
+            flow.update([row.id], terms=replace(terms, has_checkpoint=False).encode())
+    for own in (tables.checkpoints(), tables.progress()):
+        deleting.where_in(own, "task_id", [row.id for row in rows])
 
 
 @transactional

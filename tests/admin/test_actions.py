@@ -16,6 +16,7 @@ from tests.admin.rows import add_task, add_tasks, ago
 from tests.admin.visitor import ROOT, Visitor
 from tests.testapp.models import Note
 from tests.testapp.tasks.admin import charge, sync_account
+from tests.testapp.tasks.locks import export
 
 pytestmark = pytest.mark.django_db
 
@@ -234,6 +235,47 @@ def test_correcting_one_argument_keeps_hidden_values_and_exact_types(operator):
     assert "hunter2" not in form.html
     assert (task.status, task.args, task.kwargs) == ("succeeded", (7, "sk_live"), {"extra": extra})
     assert logged() == [(str(task.pk), "Corrected order_id and retried.")]
+
+
+@pytest.mark.parametrize(
+    ("typing", "result"),
+    [
+        ({"account": "bob"}, ["bob", None, 0, 1, 2]),
+        ({"tags": "[3]"}, ["ann", None, 0, 1, 2]),
+        ({}, ["ann", "ann", 1, 2]),
+        ({"account": " ann ", "tags": "[ 1,2 ]"}, ["ann", "ann", 1, 2]),
+    ],
+)
+def test_a_task_starts_afresh_only_if_its_arguments_changed(operator, typing, result):
+    task = failed(export, "ann", [1, 2])
+    form = correction(operator, task)
+
+    form.press("Save and retry", typing=typing)
+    progress = Task.objects.get().progress
+    run_tasks()
+
+    assert "If you change an argument, the task starts afresh" in form.text
+    assert (task.join(0).result, progress is None) == (result, result[1] is None)
+
+
+def test_arguments_that_are_updated_in_the_row_start_afresh_too():
+    ann, bob = failed(export, "ann"), failed(export, "bob")
+
+    assert Task.objects.update(payload=bob.payload) == 2
+    Task.objects.all().retry()
+    run_tasks()
+
+    assert ann.join(0).result == ["bob", None, 0, 1, 2]
+    assert bob.join(0).result == ["bob", "bob", 1, 2]
+
+
+def test_the_arguments_of_a_running_task_cannot_be_updated():
+    task = add_task("running")
+
+    with pytest.raises(ValueError, match="is running"):
+        Task.objects.update(payload='[["other"],{}]')
+
+    assert Task.objects.get().payload == task.payload
 
 
 def test_an_edit_around_a_hidden_value_keeps_it_and_a_typed_one_replaces_it(operator):
