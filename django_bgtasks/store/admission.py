@@ -1,6 +1,7 @@
 """Letting held tasks into the ready index, as far as their `concurrency` and `rate` allow."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from django_bgtasks.store import deleting, limits, tables, wakeups
@@ -37,17 +38,21 @@ def _admit(name: str) -> int:
     if not nudges:
         return 0
     keys = list({key for _, key, *_ in nudges})
-    deleting.by_id("bgtasks_limit_nudge", [nudge[0] for nudge in nudges] + _reminders_of(keys))
+    earlier = _reminders_of(keys)
+    deleting.by_id("bgtasks_limit_nudge", [*(nudge[0] for nudge in nudges), *earlier])
     if stated := [nudge for nudge in nudges if any(nudge[2:])]:
         allowance = _restate(name, allowance, Allowance(*max(stated)[2:]))
 
-    chosen, reminders = _choose(allowance, keys)
-    queues: set[str] = set()
-    for batch in batches(chosen):
-        admitted = _make_ready(batch)
-        queues.update(admitted.values())
-        for key in {chosen[task_id] for task_id in batch if task_id not in admitted}:
-            reminders[key] = min(reminders.get(key, _LOCKED_DELAY), _LOCKED_DELAY)
+    paused, resuming = _lock_paused()
+    chosen, reminders = _choose(allowance, keys, paused)
+    admitted = _make_ready(chosen)
+    locked = Counter(key for task_id, key in chosen.items() if task_id not in admitted)
+    # A locked task keeps its turn until the second look. Then those behind it go first.
+    for key in locked.keys() & earlier.values():
+        admitted |= _make_ready(_first_held(key, locked[key], paused, skip_locked=True))
+    for key in {*locked, *_held_in(resuming, keys)}:
+        reminders[key] = min(reminders.get(key, _LOCKED_DELAY), _LOCKED_DELAY)
+    queues = set(admitted.values())
     limits.insert_nudges(Nudge(name, key, delay, True) for key, delay in reminders.items())
     wakeups.wake([*queues, wakeups.HOUSEKEEPING] if reminders else queues)
     return len(nudges)
@@ -70,14 +75,35 @@ def _restate(name: str, old: Allowance, new: Allowance) -> Allowance:
     return new
 
 
-def _choose(allowance: Allowance, keys: list[str]) -> tuple[dict[int, str], dict[str, float]]:
+def _lock_paused() -> tuple[list[str], list[str]]:
+    """Return the paused queues, and those of them that another transaction may be resuming.
+
+    A resume that comes after the lock finds the tasks that this admission passes over.
+    """
+    sql = "SELECT name FROM bgtasks_queue WHERE paused"
+    paused = {name for (name,) in fetch(sql)}
+    mine = {name for (name,) in fetch(f"{sql} {for_update(skip_locked=True)}")} if paused else ()
+    return list(paused), list(paused.difference(mine))
+
+
+def _held_in(queues: list[str], keys: list[str]) -> list[str]:
+    """Return the keys that hold a task in one of `queues`."""
+    if not queues:
+        return []
+    sql = f"""
+        SELECT DISTINCT limit_key FROM {tasks_by("bgtasks_limited")}
+        WHERE limit_key IN ({marks(keys)}) AND {_HELD} AND queue_name IN ({marks(queues)})"""
+    return [key for (key,) in fetch(sql, [*keys, *queues])]
+
+
+def _choose(
+    allowance: Allowance, keys: list[str], paused: list[str]
+) -> tuple[dict[int, str], dict[str, float]]:
     """Return the tasks to admit with their keys, and when to look at a key again."""
     concurrency, rate_starts, period = allowance
     # Counted before the starts, so that a claim in between is counted twice rather than never.
     slots = _count_slots(keys)
     window = {} if period is None else _recent_starts(keys, period)
-    # Locked, so that a resume either shows here or finds the tasks that this passes over.
-    paused = fetch(f"SELECT name FROM bgtasks_queue WHERE paused ORDER BY name {for_update()}")
 
     chosen, reminders = {}, {}
     for key in keys:
@@ -88,7 +114,7 @@ def _choose(allowance: Allowance, keys: list[str]) -> tuple[dict[int, str], dict
         if free_slots <= 0:
             continue
         room = max(0, min(free_slots, free_starts, BATCH))
-        held = _first_held(key, room + 1, [name for (name,) in paused])
+        held = _first_held(key, room + 1, paused)
         chosen.update(dict.fromkeys(held[:room], key))
         # A task that gives up its slot nudges the key. The passing of time does not.
         if len(held) > room and room < free_slots:
@@ -115,34 +141,38 @@ def _recent_starts(keys: list[str], period: float) -> dict[str, tuple[int, float
     return {key: (count, float(oldest) + period) for key, count, oldest in fetch(sql, keys)}
 
 
-def _first_held(key: str, count: int, paused: list[str]) -> list[int]:
+def _first_held(key: str, count: int, paused: list[str], *, skip_locked: bool = False) -> list[int]:
     # A task in a paused queue would sit on a slot that another queue's task could use.
     not_paused = f"AND queue_name NOT IN ({marks(paused)})" if paused else ""
     sql = f"""
         SELECT id FROM {tasks_by("bgtasks_limited")}
         WHERE limit_key = %s AND {_HELD} {not_paused}
-        ORDER BY claim_order, id LIMIT %s"""
+        ORDER BY claim_order, id LIMIT %s {for_update(skip_locked=True) if skip_locked else ""}"""
     return [task_id for (task_id,) in fetch(sql, [key, *paused, count])]
 
 
-def _make_ready(ids: list[int]) -> dict[int, str]:
+def _make_ready(ids: Iterable[int]) -> dict[int, str]:
     """Return the queue of each task that was still held, and that nobody had locked."""
-    # By id alone, so that no planner goes through all the waiting tasks instead.
-    rows = fetch(f"""
-        SELECT id, queue_name, waiting_for FROM {tasks_by("PRIMARY")}
-        WHERE id IN ({id_list(ids)}) {for_update(skip_locked=True)}""")
-    admitted = {task_id: queue for task_id, queue, waiting_for in rows if waiting_for == "limit"}
-    if admitted:
-        execute(f"""
-            UPDATE bgtasks_task SET status = 'ready', waiting_for = NULL,
-                run_after = {now_sql(tables.connection().vendor)}
-            WHERE id IN ({id_list(admitted)})""")
+    admitted = {}
+    for batch in batches(ids):
+        # By id alone, so that no planner goes through all the waiting tasks instead.
+        rows = fetch(f"""
+            SELECT id, queue_name, waiting_for FROM {tasks_by("PRIMARY")}
+            WHERE id IN ({id_list(batch)}) {for_update(skip_locked=True)}""")
+        if held := {pk: queue for pk, queue, waiting_for in rows if waiting_for == "limit"}:
+            execute(f"""
+                UPDATE bgtasks_task SET status = 'ready', waiting_for = NULL,
+                    run_after = {now_sql(tables.connection().vendor)}
+                WHERE id IN ({id_list(held)})""")
+            admitted.update(held)
     return admitted
 
 
-def _reminders_of(keys: list[str]) -> list[int]:
-    sql = f"SELECT id FROM bgtasks_limit_nudge WHERE is_reminder = %s AND {_key()} IN ({{}})"
-    return [nudge_id for (nudge_id,) in fetch(sql.format(marks(keys)), [True, *keys])]
+def _reminders_of(keys: list[str]) -> dict[int, str]:
+    sql = f"""
+        SELECT id, {_key()} FROM bgtasks_limit_nudge
+        WHERE is_reminder = %s AND {_key()} IN ({marks(keys)})"""
+    return dict(fetch(sql, [True, *keys]))
 
 
 def _due_nudges(condition: str = "") -> str:

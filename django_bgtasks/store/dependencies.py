@@ -8,7 +8,7 @@ from django.db.models import Exists, OuterRef
 from django_bgtasks.calls import Terms
 from django_bgtasks.job import Problem
 from django_bgtasks.status import ENDED, DependencyState, Status, WaitingFor
-from django_bgtasks.store import flow, tables, wakeups
+from django_bgtasks.store import deleting, flow, tables, wakeups
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.flow import Locked
 from django_bgtasks.store.sql import (
@@ -22,30 +22,43 @@ from django_bgtasks.store.sql import (
 )
 from django_bgtasks.store.transactions import BATCH, transactional
 
-_MOST_BUSY = 10 * BATCH
-
 Edge = tuple[int, int, int, str | None]
 
 
 @transactional
 def check() -> int:
     """Check a batch of edges, and release or end their tasks. Return how many were checked."""
+    after = 0
     busy: set[int] = set()
-    while edges := _lock_unchecked(busy):
-        # A full batch may all wait on one locked task, with other work behind it.
-        if (checked := _check(edges, busy)) or len(edges) < BATCH or len(busy) > _MOST_BUSY:
+    while edges := _lock_unchecked(after, busy):
+        after, busy = edges[-1][0], set()
+        reminders = {edge[0]: edge[2] for edge in edges if edge[1] == flow.NO_TASK}
+        checked = _check([edge for edge in edges if edge[0] not in reminders], busy)
+        checked += _answer(reminders)
+        # A full batch may all wait on locked tasks, with other work behind it.
+        if checked or len(edges) < BATCH:
             return checked
     return 0
 
 
-def _lock_unchecked(busy: set[int]) -> list[Edge]:
+def _answer(reminders: dict[int, int]) -> int:
+    """Recheck the edges to each reminder's parent, and drop it unless one is still locked."""
+    if not reminders:
+        return 0
+    locked = flow.recheck_dependants(set(reminders.values()))
+    answered = [pk for pk, parent_id in reminders.items() if parent_id not in locked]
+    return deleting.by_id("bgtasks_dependency", answered)
+
+
+def _lock_unchecked(after: int, busy: set[int]) -> list[Edge]:
     """Return each edge's id, its task, its parent, and the parent's status as it was just now."""
+    later = f"AND id > {after:d}" if after else ""
     ids = id_list(busy)
     not_busy = f"AND task_id NOT IN ({ids}) AND parent_id NOT IN ({ids})" if busy else ""
     return fetch(f"""
         SELECT id, task_id, parent_id,
             (SELECT status FROM bgtasks_task WHERE bgtasks_task.id = parent_id)
-        FROM bgtasks_dependency WHERE state = 'unchecked' {not_busy}
+        FROM bgtasks_dependency WHERE state = 'unchecked' {later} {not_busy}
         ORDER BY id LIMIT {BATCH} {for_update(skip_locked=True)}""")
 
 
@@ -134,7 +147,7 @@ def _doomed_by(cancelled_ids: Collection[int]) -> dict[int, int]:
 def meet_edges_of(succeeded_ids: Collection[int]) -> None:
     """Count these successes now, as their rows are about to go."""
     edges = tables.dependencies().filter(parent_id__in=among(succeeded_ids))
-    unmet = edges.exclude(state=DependencyState.MET)
+    unmet = edges.exclude(state=DependencyState.MET).exclude(task_id=flow.NO_TASK)
     if task_ids := set(unmet.values_list("task_id", flat=True)):
         unmet.update(state=DependencyState.MET)
         rows = flow.lock(task_ids, wait=True)
@@ -148,7 +161,9 @@ def reopen(task_ids: Collection[int]) -> set[int]:
     met = edges.filter(parent_id__in=among(task_ids), state=DependencyState.MET)
     met.update(state=DependencyState.UNCHECKED)
     own = edges.filter(task_id__in=among(task_ids))
-    own.exclude(Exists(tables.tasks().filter(pk=OuterRef("parent_id")))).delete()
+    # Read first, as on MySQL a DELETE locks the parents that its subquery looks at.
+    orphaned = own.exclude(Exists(tables.tasks().filter(pk=OuterRef("parent_id"))))
+    deleting.by_id("bgtasks_dependency", list(orphaned.values_list("pk", flat=True)))
     own.update(state=DependencyState.UNCHECKED)
     return set(own.values_list("task_id", flat=True).distinct())
 

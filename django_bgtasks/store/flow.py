@@ -7,18 +7,22 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from django.db.models import CharField, F
+from django.db.models import CharField, F, QuerySet
 
 from django_bgtasks import codec
 from django_bgtasks.calls import Call, Terms
 from django_bgtasks.job import Problem
 from django_bgtasks.status import DependencyState, Status, WaitingFor
 from django_bgtasks.store import enqueuing, limits, tables, wakeups
-from django_bgtasks.store.clock import Now, until_sql
+from django_bgtasks.store.clock import Now, SecondsUntil, until_sql
 from django_bgtasks.store.sql import among, by_id, fetch, for_update, id_list, tasks_by
+from django_bgtasks.store.transactions import BATCH, locking
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
+
+# An edge from this task, which does not exist, is a reminder to check its parent's other edges.
+NO_TASK = -1
 
 
 class Locked(NamedTuple):
@@ -54,6 +58,12 @@ def lock(ids: Collection[int], *, wait: bool = False) -> list[Locked]:
     return list(map(Locked._make, fetch(sql)))
 
 
+def lock_first(tasks: "QuerySet[Task]") -> list[Locked]:
+    """Lock and read the first batch of `tasks` that nobody else holds."""
+    times = map(SecondsUntil, ("run_after", "unknown_since"))
+    return list(map(Locked._make, locking(tasks).values_list(*Locked._fields[:-2], *times)[:BATCH]))
+
+
 def send_on(rows: Collection[Locked], *, later: bool = False, **changes: Any) -> None:
     """Move tasks that wait for no other task to their next stop: a time, a limit or a worker."""
     stops: dict[tuple[Status, WaitingFor | None], list[int]] = defaultdict(list)
@@ -85,7 +95,9 @@ def end(rows: Collection[Locked], status: Status, **changes: Any) -> None:
         return
     mark_ended((row.id for row in rows), status, **changes)
     _nudge_limits(rows)
-    recheck_dependants([row.id for row in rows if row.has_dependants])
+    if parent_ids := [row.id for row in rows if row.has_dependants]:
+        recheck_later(recheck_dependants(parent_ids))
+        wakeups.wake([wakeups.HOUSEKEEPING])
     if status == Status.FAILED:
         _enqueue_failure_hooks(rows)
 
@@ -133,11 +145,19 @@ def add_errors(problems: Mapping[int, Problem]) -> None:
     tasks.update(error_type=by_id(types, CharField()))
 
 
-def recheck_dependants(parent_ids: Collection[int]) -> None:
-    if parent_ids:
-        edges = tables.dependencies().filter(parent_id__in=among(parent_ids))
-        edges.filter(state=DependencyState.PENDING).update(state=DependencyState.UNCHECKED)
-        wakeups.wake([wakeups.HOUSEKEEPING])
+def recheck_dependants(parent_ids: Collection[int]) -> set[int]:
+    """Have the pending edges to these tasks checked. Return the tasks that have a locked one."""
+    edges = tables.dependencies()
+    pending = edges.filter(parent_id__in=among(parent_ids), state=DependencyState.PENDING)
+    if free := list(locking(pending).values_list("pk", flat=True)):
+        edges.filter(pk__in=among(free)).update(state=DependencyState.UNCHECKED)
+    return set(pending.values_list("parent_id", flat=True).distinct())
+
+
+def recheck_later(parent_ids: Collection[int]) -> None:
+    """Leave a reminder for each task, as whoever has locked an edge to it may yet roll back."""
+    edge = tables.model("Dependency")
+    tables.dependencies().bulk_create(edge(task_id=NO_TASK, parent_id=pk) for pk in parent_ids)
 
 
 def _nudge_limits(rows: Collection[Locked]) -> None:

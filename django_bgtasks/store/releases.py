@@ -5,18 +5,18 @@ worker that restarts during a deploy changes nothing, and after a rollback the o
 """
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
 from django.core.exceptions import ValidationError
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from django_bgtasks import codec, declarations, registry
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import clock, revising, schedules, tables
+from django_bgtasks.store import clock, lock_waits, revising, schedules, tables
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.sql import among, batches
 from django_bgtasks.store.transactions import locking, transactional
@@ -82,10 +82,11 @@ def running() -> set[int]:
 
 
 @transactional
-def declare(code: Code, own_id: int, lingering: Collection[int] = ()) -> Rivals:
+def declare(code: Code, own_id: int, lingering: Collection[int] = ()) -> tuple[Rivals, bool]:
     """Store the declared schedules that are this release's to say, and put the unclaimed to sleep.
 
-    `lingering` releases count as running. Return the rivals for the names of tasks.
+    `lingering` releases count as running. Return the rivals for the names of tasks, and
+    whether all is done: a schedule that someone has locked is left for another try.
     """
     # Workers that start together take turns.
     list(locking(tables.releases().order_by("pk"), skip_locked=False).values_list("pk"))
@@ -99,17 +100,25 @@ def declare(code: Code, own_id: int, lingering: Collection[int] = ()) -> Rivals:
     stored = tables.schedules().filter(declaration__isnull=False, is_dormant=False)
     awake = dict(stored.values_list("name", "declaration"))
     stale = [n for n in code.declared if n not in claimed.newer and awake.get(n) != code.stamps[n]]
-    for names in batches(stale, schedules.BATCH):
-        _store(code, names)
+    done = [_store(code, names) for names in batches(stale, schedules.BATCH)]
     unclaimed = (awake.keys() - claimed.any) | (awake.keys() & code.successors) - claimed.newer
     for names in batches(sorted(unclaimed - code.declared.keys()), schedules.BATCH):
-        schedules.hold(stored.filter(name__in=names), is_dormant=True, problem=None)
-        logger.info("No running code declares these schedules, so they lie dormant: %r", names)
-    return rivals("task_names")
+        free, is_all = schedules.lock_free(stored.filter(name__in=names))
+        done.append(is_all)
+        if dormant := sorted(free.values_list("name", flat=True)):
+            schedules.hold(free, is_dormant=True, problem=None)
+            logger.info(
+                "No running code declares these schedules, so they lie dormant: %r", dormant
+            )
+    return rivals("task_names"), all(done)
 
 
-def outdated(code: Code, rivals: Rivals, *, retry_broken: bool) -> Iterator[list[int]]:
-    """Yield batches of the schedules that other code prepared. Set aside those of unknown tasks."""
+def update_outdated(code: Code, rivals: Rivals, *, retry_broken: bool) -> bool:
+    """Prepare anew the schedules that other code prepared, and set aside those of unknown tasks.
+
+    Return whether all is done, as `declare` does.
+    """
+    done = []
     active = tables.schedules().filter(status=ScheduleStatus.ON, is_dormant=False)
     groups = set(active.values_list("task_name", "prepared_for").distinct())
     if retry_broken:
@@ -119,31 +128,43 @@ def outdated(code: Code, rivals: Rivals, *, retry_broken: bool) -> Iterator[list
         rows = active.filter(task_name=name)
         if name in code.tasks and name not in rivals.newer:
             due = ~Q(prepared_for=code.tasks[name]) | Q(problem__isnull=False)
-            yield from batches(rows.filter(due).values_list("pk", flat=True), schedules.BATCH)
+            ids = rows.filter(due).values_list("pk", flat=True)
+            done += [_prepare_anew(code, batch) for batch in batches(ids, schedules.BATCH)]
         elif name not in rivals.any:
-            schedules.set_aside(
-                rows.filter(problem=None),
-                f"{registry.unknown_advice(name)} The schedule goes on once a worker knows it.",
-            )
+            done.append(_set_aside_unknown(rows.filter(problem=None), name))
+    return all(done)
 
 
 @transactional
-def prepare_anew(code: Code, ids: Iterable[int]) -> None:
-    for rows in schedules.locked_batches(tables.schedules().filter(pk__in=among(ids))):
-        now = clock.now()
-        for row in rows:
-            _revise(code, row, {"task_name"}, now)
-        schedules.write(rows)
+def _set_aside_unknown(rows: "QuerySet[Schedule]", task_name: str) -> bool:
+    free, is_all = schedules.lock_free(rows)
+    advice = registry.unknown_advice(task_name)
+    schedules.set_aside(free, f"{advice} The schedule goes on once a worker knows it.")
+    return is_all
 
 
-def _store(code: Code, names: list[str]) -> None:
+@transactional
+def _prepare_anew(code: Code, ids: Iterable[int]) -> bool:
+    free, is_all = schedules.lock_free(tables.schedules().filter(pk__in=among(ids)))
+    rows, now = list(free), clock.now()
+    for row in rows:
+        _revise(code, row, {"task_name"}, now)
+    schedules.write(rows)
+    return is_all
+
+
+def _store(code: Code, names: list[str]) -> bool:
     now = clock.now()
     known = tables.schedules().filter(name__in=names)
-    rows = {row.name: row for batch in schedules.locked_batches(known) for row in batch}
+    free, _ = schedules.lock_free(known)
+    rows = {row.name: row for row in free}
+    locked = set(known.values_list("name", flat=True)) - rows.keys()
     former = tables.schedules().filter(name__in=code.successors, status=ScheduleStatus.OFF)
     were_off = {code.successors[name] for name in former.values_list("name", flat=True)}
     new = []
     for name in names:
+        if name in locked:
+            continue
         if (row := rows.get(name)) is None:
             status = ScheduleStatus.OFF if name in were_off else ScheduleStatus.ON
             new.append(row := tables.model("Schedule")(status=status))
@@ -151,7 +172,9 @@ def _store(code: Code, names: list[str]) -> None:
         row.declaration, row.is_dormant = code.stamps[name], False
         _revise(code, row, {*changed, "task_name"}, now)
     schedules.write(list(rows.values()))
-    tables.schedules().bulk_create(new)
+    # A caller may be making a schedule of the same name.
+    blocked = lock_waits.skip_blocked(tables.schedules().bulk_create, new)
+    return not (locked or blocked)
 
 
 def _revise(code: Code, row: "Schedule", changed: set[str], now: datetime) -> None:

@@ -10,11 +10,14 @@ from django.db.transaction import atomic
 
 from django_bgtasks.conf import settings
 from django_bgtasks.status import Status
-from django_bgtasks.store import clock, deleting, flow, tables
+from django_bgtasks.store import clock, deleting, flow, lock_waits, tables
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.plans import SHORTEST_KEEP
 from django_bgtasks.store.sql import among, distinct_sql, fetch_by_index
 from django_bgtasks.store.transactions import BATCH, locking, transactional
+
+# Enough to find a few locked tasks in a batch. With more, it is quicker to come back later.
+_MOST_LOCKS_MET = 30
 
 
 def prune() -> tuple[int, bool]:
@@ -78,11 +81,18 @@ def _prune(name: str) -> tuple[int, int]:
     due = tables.tasks().filter(name=name, prune_at__lte=Now()).order_by("prune_at")
     ids = set(locking(due).values_list("id", flat=True)[:BATCH])
     kept = _needed(ids) | _pinned(ids)
-    deleted = _delete_unprotected(sorted(ids - kept), kept)
+    counts = []
+    kept.update(
+        lock_waits.skip_blocked(
+            lambda part: counts.append(_delete_unprotected(part, kept)),
+            sorted(ids - kept),
+            give_up_after=_MOST_LOCKS_MET,
+        )
+    )
     if kept:
         # Out of the way of the next batch.
         flow.update(kept, prune_at=Now(SHORTEST_KEEP))
-    return deleted, len(ids)
+    return sum(counts), len(ids)
 
 
 def _needed(ids: set[int]) -> set[int]:

@@ -64,6 +64,13 @@ def hold(rows: "QuerySet[Schedule]", **reason: Any) -> int:
     return rows.update(owed_at=Coalesce("next_run_at", "owed_at"), next_run_at=None, **reason)
 
 
+def lock_free(rows: "QuerySet[Schedule]") -> tuple["QuerySet[Schedule]", bool]:
+    """Lock those of `rows` that nobody else holds. Return them, and whether they are all."""
+    wanted = set(rows.values_list("pk", flat=True))
+    free = set(locking(rows.filter(pk__in=among(wanted))).values_list("pk", flat=True))
+    return tables.schedules().filter(pk__in=among(free)), free == wanted
+
+
 def locked_batches(rows: "QuerySet[Schedule]", **annotations: Any) -> Iterator[list["Schedule"]]:
     for ids in batches(sorted(set(rows.values_list("pk", flat=True))), BATCH):
         batch = tables.schedules().filter(pk__in=among(ids)).annotate(**annotations)

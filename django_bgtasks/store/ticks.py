@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from datetime import datetime
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from django.db import InterfaceError, OperationalError
@@ -11,7 +12,7 @@ from django.db.transaction import atomic
 
 from django_bgtasks.calls import Call
 from django_bgtasks.status import ENDED
-from django_bgtasks.store import clock, enqueuing, revising, schedules, tables
+from django_bgtasks.store import clock, enqueuing, lock_waits, revising, schedules, tables
 from django_bgtasks.store.sql import among, batches
 from django_bgtasks.store.transactions import locking, transactional
 
@@ -23,17 +24,29 @@ logger = logging.getLogger(__name__)
 _COUNTERS = ("run_count", "last_run_at", "last_task_id", "skip_count", "last_skipped_at")
 # Each may be as large as `MAX_PAYLOAD`.
 _PAYLOADS_AT_ONCE = 100
+_BLOCKED_DELAY = 0.25
+
+# When to try again each schedule whose unique run has met a caller's uncommitted equal call.
+# It stays due meanwhile, as the caller may roll back.
+_blocked_until: dict[int, float] = {}
 
 
 @transactional
 def fire_due() -> int:
     """Fire a batch of the schedules whose time has come. Return how many moved on."""
-    now = clock.now()
+    now, began = clock.now(), monotonic()
+    for pk, until in _blocked_until.copy().items():
+        if until <= began:
+            _blocked_until.pop(pk, None)
     due = tables.schedules().filter(next_run_at__lte=now).order_by("next_run_at")
+    if _blocked_until:
+        due = due.exclude(pk__in=among(_blocked_until.copy()))
     ids = list(locking(due).values_list("pk", flat=True)[: schedules.BATCH])
-    if ids:
-        _fire_sound_ones(ids, now)
-    return len(ids)
+    blocked = lock_waits.skip_blocked(lambda part: _fire_sound_ones(part, now), ids)
+    # However many there are, they get a tenth of the time at most.
+    delay = max(_BLOCKED_DELAY, 10 * (monotonic() - began))
+    _blocked_until.update(dict.fromkeys(blocked, monotonic() + delay))
+    return len(ids) - len(blocked)
 
 
 def _fire_sound_ones(ids: list[int], now: datetime) -> None:

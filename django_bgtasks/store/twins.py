@@ -2,12 +2,14 @@
 
 from datetime import UTC, datetime
 from itertools import chain
+from secrets import token_hex
+from time import time_ns
 from typing import Any
 
 from django_bgtasks.calls import Call
 from django_bgtasks.status import Status
-from django_bgtasks.store import bulk, clock, tables, wakeups
-from django_bgtasks.store.plans import columns_of, instant
+from django_bgtasks.store import bulk, clock, deleting, rows, tables, wakeups
+from django_bgtasks.store.plans import columns_of, instant, with_instants
 from django_bgtasks.store.sql import among, batches, by_id, fetch, for_update, marks, tasks_by
 
 _NEVER = datetime.max.replace(tzinfo=UTC)
@@ -30,6 +32,7 @@ def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[s
     in_order = (first[key] for key in sorted(first, key=str))
     for chunk in chain.from_iterable(map(batches, bulk.Chunks(in_order))):
         if new := _without_known_twins(chunk):
+            _shield_other_inserts(new[0], now)
             bulk.insert(new, now, topics, keep_twins=True)
         sooner, longer = {}, {}
         for task_id, key, status, run_after, expires_at in _lock_twins(chunk):
@@ -51,8 +54,7 @@ def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[s
 
 def _without_known_twins(calls: list[Call]) -> list[Call]:
     """On MySQL an insert that meets its twin holds up every other insert until the commit."""
-    db: Any = tables.connection()
-    if db.vendor != "mysql" or db.mysql_is_mariadb:
+    if tables.connection().vendor != "mysql":
         return calls
     # Looked for before it is locked, as locking a key that is not there can lock a gap.
     twins = tables.tasks().filter(unique_key__in=[call.unique_key for call in calls])
@@ -60,6 +62,21 @@ def _without_known_twins(calls: list[Call]) -> list[Call]:
     likely = [call for call in calls if call.unique_key in seen]
     locked = {twin[1] for twin in _lock_twins(likely)} if likely else set()
     return [call for call in calls if call.unique_key not in locked]
+
+
+def _shield_other_inserts(call: Call, now: datetime) -> None:
+    """Keep MySQL from locking the place in the index where tasks without a key go.
+
+    A key that was in use a moment ago is still in the index, and inserting it again locks the gap
+    below it until the commit. Below the lowest key come the NULLs. A row that is inserted and
+    deleted here leaves an entry between the two for just that long.
+    """
+    if tables.connection().vendor == "mysql":
+        # Lower than any key, and than the entries of earlier transactions.
+        key = f"!{2**63 - time_ns():019d}{token_hex(4)}"
+        columns = with_instants(now, columns_of(call.plan))
+        ids = rows.insert_many(columns, {"payload": [""], "unique_key": [key]})
+        deleting.by_id("bgtasks_task", ids)
 
 
 def _lock_twins(calls: list[Call]) -> list[tuple[Any, ...]]:

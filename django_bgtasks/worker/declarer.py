@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # Finds what a web process with other code has stored meanwhile.
 _REVIEW_EVERY = 60.0
 _AWAIT_OWN_ROW = 0.02
+_LOCKED_DELAY = 0.25
 
 
 class Declarer(DatabaseLoop):
@@ -44,8 +45,11 @@ class Declarer(DatabaseLoop):
             self.code, self._review_at = releases.Code(), -inf
         running = self._count_running()
         if running != self._running or monotonic() >= self._review_at:
-            if not self._review(running):
+            if (own_id := releases.enlist(self.code, self.engine.worker_id)) is None:
                 return _AWAIT_OWN_ROW
+            if not self._review(own_id, running):
+                self._is_needless, self._review_at = False, -inf
+                return _LOCKED_DELAY
             self._is_needless = not tables.schedules().exists()
         if self._is_needless:
             return self._rest()
@@ -70,16 +74,16 @@ class Declarer(DatabaseLoop):
         self._newer = {each: at for each, at in seen.items() if each > self._own_id and at > since}
         return running | self._newer.keys()
 
-    def _review(self, running: set[int]) -> bool:
-        if (own_id := releases.enlist(self.code, self.engine.worker_id)) is None:
-            return False
+    def _review(self, own_id: int, running: set[int]) -> bool:
+        """Return False if a locked schedule was passed over. The others do not wait for it."""
         self._own_id = own_id
-        rivals = releases.declare(self.code, own_id, [each for each in running if each > own_id])
-        for ids in releases.outdated(self.code, rivals, retry_broken=self.engine.is_declaring):
-            releases.prepare_anew(self.code, ids)
+        lingering = [each for each in running if each > own_id]
+        rivals, are_declared = releases.declare(self.code, own_id, lingering)
+        is_first = self.engine.is_declaring
+        are_updated = releases.update_outdated(self.code, rivals, retry_broken=is_first)
         self._running, self._review_at = running | {own_id}, monotonic() + _REVIEW_EVERY
         self._let_schedules_fire()
-        return True
+        return are_declared and are_updated
 
     def _let_schedules_fire(self) -> None:
         if self.engine.is_declaring:

@@ -32,8 +32,8 @@ def race(count, function):
 
 
 @contextmanager
-def uncommitted(function):
-    """Yield the result of `function`, whose transaction commits when the block is left."""
+def uncommitted(function, *, roll_back=False):
+    """Yield the result of `function`, whose transaction ends when the block is left."""
     results, called, may_commit = [], Event(), Event()
 
     def call():
@@ -42,7 +42,9 @@ def uncommitted(function):
                 results.append(function())
             finally:
                 called.set()
-            may_commit.wait(DEADLINE)
+            # Longer than any wait in the block, which must not be ended by the commit.
+            may_commit.wait(5 * DEADLINE)
+            transaction.set_rollback(roll_back)
 
     with ThreadPoolExecutor(1) as threads:
         caller = threads.submit(_then_disconnect, call)
