@@ -1,5 +1,6 @@
 """Recording how attempts ended. Only the holder of the claim can."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from django.db.models.functions import Coalesce
 
 from django_bgtasks.calls import Terms
 from django_bgtasks.conf import settings
-from django_bgtasks.job import ISOLATE_AFTER, Job, Outcome, Problem, Verdict
+from django_bgtasks.job import ISOLATE_AFTER, SUCCEEDED, Job, Outcome, Problem, Verdict
 from django_bgtasks.status import Status
 from django_bgtasks.store import flow, limits, postgres, progress, tables
 from django_bgtasks.store.clock import Now
@@ -17,11 +18,19 @@ from django_bgtasks.store.flow import Locked
 from django_bgtasks.store.sql import among, batches, by_id, fetch, for_update, id_list, tasks_by
 from django_bgtasks.store.transactions import transactional
 
+logger = logging.getLogger(__name__)
+
+# The type of the error that a task gets when it is taken from a worker that seems dead.
+CRASH = "WorkerCrashed"
 EXPIRED = Problem("TaskExpired", "The task expired before it could start.")
 _NEVER_BEGAN = (Verdict.HANDED_BACK, Verdict.EXPIRED, Verdict.UNKNOWN)
 
 
 Failure = tuple[Locked, Problem]
+
+# The jobs of each `record` that raised, until another says what became of them. Their outcomes
+# may have been committed, with only the reply lost. The value is what that write condemned.
+_in_doubt: dict[Job, Failure | None] = {}
 
 
 class Report(NamedTuple):
@@ -34,37 +43,55 @@ class Report(NamedTuple):
 
 
 def record(jobs: Sequence[Job], *, wait: bool = False) -> Report:
-    """Write each job's outcome. Unless told to `wait`, leave out rows that are locked."""
-    report = Report([], [], [])
+    """Write each job's outcome. Unless told to `wait`, leave out rows that are locked.
+
+    If this raises, call it again. An outcome that was stored after all is reported as written.
+    """
+    condemned: dict[Job, Failure] = {}
+    if wait:
+        # A second look could come from the caller's old snapshot, and find the claim good.
+        return Report([], _write(jobs, condemned, wait), list(condemned.values()))
+    try:
+        locked, lost = _sort_out(_write(jobs, condemned, wait), condemned)
+    except Exception:
+        _in_doubt.update({job: condemned.get(job) or _in_doubt.get(job) for job in jobs})
+        raise
+    if _in_doubt:
+        for job in set(jobs).difference(locked):
+            _in_doubt.pop(job, None)
+    return Report(locked, lost, list(condemned.values()))
+
+
+def _write(jobs: Sequence[Job], condemned: dict[Job, Failure], wait: bool) -> list[Job]:
+    """Return the jobs whose row is locked, or no longer has their claim."""
+    unheld = []
     if readings := {job: job.progress for job in jobs if job.progress is not None}:
-        progress.write(readings)
+        written = progress.write(readings)
+        if not wait and (skipped := readings.keys() - written):
+            # Should the lock end just now, the outcome would go without its last progress.
+            unheld, jobs = list(skipped), [job for job in jobs if job not in skipped]
     if tables.connection().vendor == "postgresql":
         jobs = postgres.succeed(jobs, wait=wait)
     for batch in batches(jobs):
-        condemned, unheld = _record(batch, wait)
-        report.condemned.extend(condemned)
-        if wait:
-            # A second look could come from the caller's old snapshot, and find the claim good.
-            report.lost.extend(unheld)
-        else:
-            _sort_out(unheld, report)
-    return report
+        unheld += _record(batch, condemned, wait)
+    return unheld
 
 
 @transactional
-def _record(jobs: list[Job], wait: bool) -> tuple[list[Failure], list[Job]]:
+def _record(jobs: list[Job], condemned: dict[Job, Failure], wait: bool) -> list[Job]:
     if tables.connection().vendor != "postgresql":
         jobs = _record_plain_successes(jobs, wait)
     if not jobs:
-        return [], []
+        return []
     rows = {row.id: row for row in flow.lock([job.id for job in jobs], wait=wait)}
-    held, unheld = [], []
-    for job in jobs:
-        if (row := rows.get(job.id)) and row.claim == job.claim.token:
-            held.append((row, job.outcome))
-        else:
-            unheld.append(job)
-    return settle(held), unheld
+    held = {j.id: j for j in jobs if j.id in rows and rows[j.id].claim == j.claim.token}
+    for row, problem in settle([(rows[pk], job.outcome) for pk, job in held.items()]):
+        condemned[held[row.id]] = row, problem
+    # The snapshot of an atomic task may be older than some edges to it.
+    flow.recheck_later(
+        [pk for pk, job in held.items() if job.is_atomic and rows[pk].has_dependants]
+    )
+    return [job for job in jobs if held.get(job.id) is not job]
 
 
 def _record_plain_successes(jobs: list[Job], wait: bool) -> list[Job]:
@@ -89,18 +116,34 @@ def check_writable() -> None:
     flow.update([0], claim=None)
 
 
-def _sort_out(unheld: list[Job], report: Report) -> None:
+def _sort_out(unheld: list[Job], condemned: dict[Job, Failure]) -> tuple[list[Job], list[Job]]:
+    """Return the jobs that are locked and those that are lost. The rest were written earlier."""
     if not unheld:
-        return
-    tasks = tables.tasks().filter(pk__in=among(job.id for job in unheld))
+        return [], []
+    ids = among(job.id for job in unheld)
+    tasks = tables.tasks().filter(pk__in=ids)
     rows = {row[0]: row[1:] for row in tasks.values_list("id", "claim", "status", "attempts")}
+    # A live worker's claim ends by its own write or by a reaper's, which leaves this error.
+    # The status cannot tell which, as the task may have run again since.
+    crashes = tables.errors().filter(task_id__in=ids, type=CRASH)
+    reaped = set(crashes.values_list("task_id", "attempt"))
+    locked, lost = [], []
     for job in unheld:
         claim, status, attempts = rows.get(job.id, (None, None, None))
+        has_succeeded = (status, attempts) == (Status.SUCCEEDED, job.attempt)
         if claim == job.claim.token:
-            report.locked.append(job)
-        # Otherwise this is a second try at a write whose reply was lost.
-        elif (status, attempts) != (Status.SUCCEEDED, job.attempt):
-            report.lost.append(job)
+            locked.append(job)
+        elif status is None or (job.id, job.attempt) in reaped:
+            lost.append(job)
+        elif job.is_atomic and has_succeeded and job.outcome.verdict not in _NEVER_BEGAN:
+            message = "%s #%d did commit, and has succeeded. Only the database's reply was lost."
+            logger.warning(message, job.name, job.id)
+            job.outcome = SUCCEEDED
+        elif job not in _in_doubt or (job.outcome.is_plain_success and not has_succeeded):
+            lost.append(job)
+        elif failure := _in_doubt[job]:
+            condemned[job] = failure
+    return locked, lost
 
 
 def settle(attempts: Sequence[tuple[Locked, Outcome]]) -> list[Failure]:

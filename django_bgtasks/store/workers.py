@@ -64,35 +64,47 @@ def vanished() -> list[int]:
 
 
 def crashed(reason: str) -> Outcome:
-    problem = Problem("WorkerCrashed", reason)
+    problem = Problem(outcomes.CRASH, reason)
     return Outcome(Verdict.CRASHED, problem=problem, delay=settings.RECOVERY_DELAY)
 
 
 def release(
-    worker_id: int, judge: Judge, keep: Collection[tuple[int, int]] = ()
+    worker_id: int,
+    judge: Judge,
+    keep: Collection[tuple[int, int]] = (),
+    failed: list[Failure] | None = None,
 ) -> tuple[int, list[Failure], bool]:
     """Settle a worker's running tasks, other than those whose id and token are in `keep`.
 
     Return how many, those that this failed, and whether locked rows are left for another try.
+    A `failed` list is added to before each commit, so it outlasts a lost reply.
     """
+    failed = [] if failed is None else failed
     running = tables.tasks().filter(status=Status.RUNNING, worker_id=worker_id)
     claims = sorted(set(running.values_list("id", "claim")) - set(keep))
-    count, failed, skipped = 0, [], 0
+    count = skipped = 0
     for batch in batches(claims):
-        settled, newly_failed, locked = _release(dict(batch), judge)
+        settled, locked = _release(dict(batch), judge, failed)
         count, skipped = count + settled, skipped + locked
-        failed += newly_failed
     return count, failed, bool(skipped)
 
 
 @transactional
-def _release(claims: dict[int, int | None], judge: Judge) -> tuple[int, list[Failure], int]:
+def _release(claims: dict[int, int | None], judge: Judge, failed: list[Failure]) -> tuple[int, int]:
     rows = flow.lock(claims)
     attempts = [(row, judge(row)) for row in rows if row.claim == claims[row.id]]
-    failed = outcomes.settle(attempts)
+    failed += outcomes.settle(attempts)
     failed += [
         (row, outcome.problem)
         for row, outcome in attempts
         if outcome.verdict == Verdict.FAILED and outcome.problem and not row.cancel_requested
     ]
-    return len(attempts), failed, len(claims) - len(rows)
+    return len(attempts), len(claims) - len(rows)
+
+
+def committed(failures: Collection[Failure]) -> list[Failure]:
+    """Return each of these failures that is in its task's history, once."""
+    by_error = {(row.id, row.attempts, problem.type): (row, problem) for row, problem in failures}
+    errors = tables.errors().filter(task_id__in=among(row.id for row, _ in failures))
+    stored = set(errors.values_list("task_id", "attempt", "type"))
+    return [failure for error, failure in by_error.items() if error in stored]

@@ -6,6 +6,7 @@ from time import monotonic
 
 from django_bgtasks.conf import settings
 from django_bgtasks.store import workers
+from django_bgtasks.store.outcomes import Failure
 from django_bgtasks.store.tallies import Tallies
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.heartbeat import Heartbeat
@@ -19,8 +20,11 @@ class Reaper:
         # This host's own workers, whose end was seen and whose tasks are not yet settled.
         self.departed: deque[tuple[int, workers.Judge]] = deque()
         self._sweep_at = 0.0
+        # Not yet logged or counted. An error may have hidden whether they were committed.
+        self._failures: list[Failure] = []
 
     def settle_departed(self) -> None:
+        self._report_failures()
         for _ in range(len(self.departed)):
             worker_id, judge = self.departed[0]
             if self._release(worker_id, judge):
@@ -54,12 +58,18 @@ class Reaper:
             self._sweep_at = monotonic() + settings.DEAD_AFTER / 3
 
     def _release(self, worker_id: int, judge: workers.Judge) -> bool:
-        count, failures, has_locked = workers.release(worker_id, judge)
+        count, _, has_locked = workers.release(worker_id, judge, failed=self._failures)
         if count:
             plural = "" if count == 1 else "s"
             logger.warning("Took back %d task%s from a process that has ended.", count, plural)
+        self._report_failures()
+        return not has_locked
+
+    def _report_failures(self) -> None:
+        if not self._failures:
+            return
+        failures, self._failures = workers.committed(self._failures), []
         logs.report_failures(failures)
         tallies = Tallies()
         tallies.count_failures(row for row, _ in failures)
         tallies.write()
-        return not has_locked
