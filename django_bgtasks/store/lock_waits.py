@@ -31,6 +31,7 @@ def skip_blocked(
     """Apply `action` to the items for which it need not wait for a lock. Return the others.
 
     Call it in a transaction. A part that meets a lock is undone and halved, `give_up_after` times.
+    On MariaDB a statement that only scans past a locked row counts as meeting it.
     """
     if not items:
         return []

@@ -1,7 +1,7 @@
 """Changes that the passing of time brings: a wait ends, or a task expires."""
 
 from django_bgtasks.status import Status
-from django_bgtasks.store import flow, lock_waits, tables
+from django_bgtasks.store import flow, tables, twins
 from django_bgtasks.store.clock import Now
 from django_bgtasks.store.outcomes import EXPIRED
 from django_bgtasks.store.transactions import transactional
@@ -21,10 +21,8 @@ def cancel_expired() -> int:
     """Cancel a batch of the tasks that have waited past their expiry. Return how many."""
     expired = tables.tasks().filter(expires_at__lte=Now(), finished_at=None, claim=None)
     rows = flow.lock_first(expired.order_by("expires_at"))
-    # On MySQL, a caller's unique enqueue can lock the next key without the row that has it.
-    return len(rows) - len(lock_waits.skip_blocked(_expire, rows))
-
-
-def _expire(rows: list[flow.Locked]) -> None:
+    contested = twins.with_locked_keys([row.id for row in rows])
+    rows = [row for row in rows if row.id not in contested]
     flow.add_errors({row.id: EXPIRED for row in rows})
     flow.end(rows, Status.CANCELLED)
+    return len(rows)

@@ -52,6 +52,19 @@ def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[s
     return id_of_key
 
 
+def with_locked_keys(ids: list[int]) -> set[int]:
+    """Return the tasks whose key cannot be cleared. MySQL can lock a key without its row."""
+    if tables.connection().vendor != "mysql":
+        return set()
+    unique = tables.tasks().filter(pk__in=among(ids), unique_key__isnull=False)
+    if not (keys := dict(unique.values_list("pk", "unique_key"))):
+        return set()
+    sql = f"""
+        SELECT id FROM {tasks_by("bgtasks_unique")}
+        WHERE unique_key IN ({marks(keys)}) {for_update(skip_locked=True)}"""
+    return keys.keys() - {pk for (pk,) in fetch(sql, list(keys.values()))}
+
+
 def _without_known_twins(calls: list[Call]) -> list[Call]:
     """On MySQL an insert that meets its twin holds up every other insert until the commit."""
     if tables.connection().vendor != "mysql":

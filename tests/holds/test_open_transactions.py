@@ -348,11 +348,11 @@ def disable_a_schedule_that_the_code_drops():
     wait_until(lambda: fresh(schedule).is_dormant)
 
 
-def make_a_schedule_that_the_code_adds():
-    yield lambda: make("added", give, args=[1])
+def make_a_schedule_that_the_code_adds(name):
+    yield lambda: make(name, give, args=[1])
     wait_until(Schedule.objects.filter(name="also added").exists)
     yield
-    wait_until(Schedule.objects.filter(name="added", declaration__isnull=False).exists)
+    wait_until(Schedule.objects.filter(name=name, declaration__isnull=False).exists)
 
 
 def edit_a_schedule_of_other_code(name, task_name):
@@ -389,10 +389,12 @@ def test_no_open_write_holds_up_a_worker_that_takes_over(start_worker, ledger, c
     orphans = running(), running()
     wait_until(lambda: Schedule.objects.count() == len(names))
     old.kill_all()
+    # MySQL would lock the gaps around a name that an earlier test has used.
+    added = f"added {uuid4().hex}"
     cases = [
         disable_a_schedule_that_the_code_changes(),
         disable_a_schedule_that_the_code_drops(),
-        make_a_schedule_that_the_code_adds(),
+        make_a_schedule_that_the_code_adds(added),
         edit_a_schedule_of_other_code("outdated", give.name),
         edit_a_schedule_of_other_code("unknown", "no.such_task"),
         retry_the_parent_of_a_task_that_is_pruned(),
@@ -401,7 +403,7 @@ def test_no_open_write_holds_up_a_worker_that_takes_over(start_worker, ledger, c
 
     def meanwhile():
         ledger.record("go")
-        new = declared("kept", "changed", "added", "also added", every=0.5)
+        new = declared("kept", "changed", added, "also added", every=0.5)
         start_worker(bgtasks=QUICK | new | {"RECOVERY_DELAY": 0})
         every_role_goes_on(ledger)
         ledger.record("seen")
