@@ -170,12 +170,13 @@ class Engine:
         if not self.allow(1):
             self.retire(f"it has taken {self._claimed} tasks")
 
-    def release(self, jobs: list[Job]) -> None:
+    def release(self, jobs: list[Job], outcome_bytes: int) -> None:
         """Let go of recorded jobs."""
         self.executor.begun.remove(jobs)
-        self._released_bytes += sum([job.size for job in jobs])
+        argument_bytes = sum([job.size for job in jobs])
+        self._released_bytes += argument_bytes
         self.held.difference_update(jobs)
-        self.window.observe(jobs)
+        self.window.observe(jobs, argument_bytes, outcome_bytes)
         if self._suspect_id is not None:
             # The next suspect may be waiting for this one.
             for queue_name in {job.claim.queue_name for job in jobs}:

@@ -186,8 +186,9 @@ class Recorder(DatabaseLoop):
         if self._strikes:
             for job in jobs:
                 del self._strikes[job]
-        self._add_to_backlog(-sum([job.outcome_size for job in jobs]))
-        self.engine.release(jobs)
+        size = sum([job.outcome_size for job in jobs]) if self.backlog else 0
+        self._add_to_backlog(-size)
+        self.engine.release(jobs, size)
 
     def _look_at_running(self) -> None:
         running = self.engine.executor.running()

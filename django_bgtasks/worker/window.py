@@ -55,10 +55,10 @@ class Window:
         """Whether tasks have turned so slow that most of those waiting will go stale."""
         return self.fixed is None and waiting * self._quickest / self.threads > 2 * STALE_AFTER
 
-    def observe(self, jobs: Sequence[Job]) -> None:
-        if ran := [job for job in jobs if job.duration]:
-            durations = [job.duration for job in ran]
-            mean_size = sum([job.size + job.outcome_size for job in ran]) / len(ran)
+    def observe(self, jobs: Sequence[Job], argument_bytes: int = 0, outcome_bytes: int = 0) -> None:
+        """Learn from recorded jobs. Those that were handed back have no duration."""
+        if durations := [job.duration for job in jobs if job.duration]:
+            mean_size = argument_bytes / len(jobs) + outcome_bytes / len(durations)
             mean = sum(durations) / len(durations)
             weight = max(0.2, len(durations) / (len(durations) + min(self._seen, 200)))
             self._mean += weight * (mean - self._mean)

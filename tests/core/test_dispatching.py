@@ -30,10 +30,6 @@ def labels(ledger):
     return [entry.label for entry in ledger.entries("start")]
 
 
-def ended_after(duration):
-    return SimpleNamespace(duration=duration, size=10, outcome_size=0)
-
-
 @pytest.fixture
 def claim_sizes(monkeypatch):
     """How many tasks each claim of an embedded worker took."""
@@ -85,7 +81,7 @@ def test_with_a_prefetch_of_32_nothing_is_claimed_until_19_are_left(ledger, clai
 def test_the_quicker_the_tasks_the_more_are_prefetched():
     def prefetched_after(duration):
         sized = window.Window(Config.of("a test"))
-        sized.observe([ended_after(duration)] * 1000)
+        sized.observe([SimpleNamespace(duration=duration)] * 1000)
         return sized.prefetched
 
     assert prefetched_after(1) == 0 < prefetched_after(0.01) < 200 < prefetched_after(0.0001)
@@ -93,7 +89,7 @@ def test_the_quicker_the_tasks_the_more_are_prefetched():
 
 def test_a_full_window_goes_back_once_all_tasks_are_slow_and_not_for_one():
     sized = window.Window(Config.of("a test"))
-    quick, slow = ended_after(0.00001), ended_after(5)
+    quick, slow = SimpleNamespace(duration=0.00001), SimpleNamespace(duration=5)
 
     sized.observe([quick] * 10 + [slow])
     assert not sized.is_overfull(4000)

@@ -39,7 +39,7 @@ def enqueue_each(task, argument, times):
 def test_large_tasks_behind_small_ones_take_little_memory(start_worker, tasks, argument, prefetch):
     enqueue_many(consume.prepare() for _ in range(2000))
     for task in tasks:
-        enqueue_each(task, argument, 400 // len(tasks))
+        enqueue_each(task, argument, 300 // len(tasks))
     worker = start_worker("--burst", "--prefetch", prefetch, env={"PYTHONPATH": str(ROOT)})
     [child] = worker.wait_for_children()
     sizes = []
@@ -51,7 +51,7 @@ def test_large_tasks_behind_small_ones_take_little_memory(start_worker, tasks, a
 
     wait_until(has_exited, 180)
 
-    assert max(sizes) < 250 * MB
+    assert max(sizes) < 220 * MB
     assert set(Task.objects.values_list("status", "attempts")) == {("succeeded", 1)}
 
 
@@ -85,9 +85,9 @@ def test_tasks_above_every_bound_still_use_every_thread(ledger, settings):
 @pytest.mark.once
 def test_one_task_above_the_bound_on_all_tasks_runs(settings):
     settings.BGTASKS = {"MAX_PAYLOAD": 60 * MB}
-    aconsume.enqueue("x" * (50 * MB))
-    produce.enqueue(50 * MB)
-    consume.enqueue("x" * (50 * MB))
+    aconsume.enqueue("x" * (33 * MB))
+    produce.enqueue(49 * MB)
+    consume.enqueue()
 
     Worker(burst=True).run()
 
