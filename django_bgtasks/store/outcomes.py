@@ -31,6 +31,8 @@ Failure = tuple[Locked, Problem]
 # The jobs of each `record` that raised, until another says what became of them. Their outcomes
 # may have been committed, with only the reply lost. The value is what that write condemned.
 _in_doubt: dict[Job, Failure | None] = {}
+# The jobs whose row was locked at the last try. PostgreSQL's short cut would wait for them again.
+_were_locked: set[Job] = set()
 
 
 class Report(NamedTuple):
@@ -59,6 +61,9 @@ def record(jobs: Sequence[Job], *, wait: bool = False) -> Report:
     if _in_doubt:
         for job in set(jobs).difference(locked):
             _in_doubt.pop(job, None)
+    if _were_locked:
+        _were_locked.difference_update(jobs)
+    _were_locked.update(locked)
     return Report(locked, lost, list(condemned.values()))
 
 
@@ -71,7 +76,9 @@ def _write(jobs: Sequence[Job], condemned: dict[Job, Failure], wait: bool) -> li
             # Should the lock end just now, the outcome would go without its last progress.
             unheld, jobs = list(skipped), [job for job in jobs if job not in skipped]
     if tables.connection().vendor == "postgresql":
-        jobs = postgres.succeed(jobs, wait=wait)
+        again = _were_locked.intersection(jobs) if _were_locked else ()
+        fresh = [job for job in jobs if job not in again] if again else jobs
+        jobs = [*postgres.succeed(fresh, wait=wait), *again]
     for batch in batches(jobs):
         unheld += _record(batch, condemned, wait)
     return unheld
