@@ -1,4 +1,4 @@
-"""Filters, ids and options, read from a request or a command line."""
+"""Reads the filters, ids and options that come from a request or a command line."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from django_bgtasks.store.browse import Filters
 
 
 def number(value: object) -> object:
-    """Return 7 for "7" or 7.0, and anything else as it is, for a rule to judge."""
+    """Return 7 for "7" or 7.0, and any other value unchanged, for a rule to refuse."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
     if isinstance(value, str) and re.fullmatch(r" *[-+]?[0-9]{1,30} *", value):
@@ -30,11 +30,13 @@ def using_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def row_id(text: str, what: str) -> int:
+    """Read an id such as "7" or "#7", or raise `ValueError`."""
     rule = options.whole_number(1, options.LARGEST_ID)
     return int(rule(number(text.strip().removeprefix("#")), what))
 
 
 def statuses(text: str, what: str) -> tuple[str, ...]:
+    """Read statuses such as "failed, Canceled", or raise `ValueError`."""
     words = text.lower().replace(",", " ").replace("canceled", "cancelled").split() or [""]
     for word in words:
         if word not in Status.values:
@@ -50,6 +52,8 @@ def _instant(text: str, what: str) -> datetime | float:
 
 
 class Filter(NamedTuple):
+    """One way to narrow a list of tasks, as a query parameter or a command's flag."""
+
     rule: Rule
     help: str
 
@@ -72,7 +76,38 @@ FILTERS = {
 }
 
 
+class OptionHelp(NamedTuple):
+    """Describes an option of `using()` in the OpenAPI schema and in `bgtasks enqueue --help`."""
+
+    json_types: str
+    help: str
+
+
+_WHEN = 'an ISO 8601 time, or a delay such as 90, "5m" or "PT5M".'
+OPTION_HELP = {
+    "queue_name": OptionHelp("string", "The queue."),
+    "priority": OptionHelp("integer string", "From -100 to 100, or LOW, MEDIUM or HIGH."),
+    "run_after": OptionHelp("string number", f"Start it no sooner than this: {_WHEN}"),
+    "expires": OptionHelp("string number", f"Cancel it if it has not started by this: {_WHEN}"),
+    "retries": OptionHelp("integer", "Further attempts after the first."),
+    "timeout": OptionHelp("number string", 'For each attempt: seconds, or text such as "5m".'),
+    "unique": OptionHelp("boolean string", 'true, false or a template such as "{order_id}".'),
+    "limit_key": OptionHelp("string", 'A template such as "{account_id}".'),
+    "depends_on": OptionHelp("array integer", "Wait for the tasks with these ids to succeed."),
+    "even_if_failed": OptionHelp("boolean", "Wait for those tasks only to end."),
+    "title": OptionHelp("string", "A title for people."),
+    "description": OptionHelp("string", "A description for people."),
+    "ref": OptionHelp("string", "A reference to find it by."),
+}
+
+
 def filters(given: Mapping[str, str], where: str) -> Filters:
     """Read filters, or raise `InvalidOption`."""
-    cleaned = options.clean(given, {name: each.rule for name, each in FILTERS.items()}, where)
-    return Filters(statuses=cleaned.pop("status", ()), **cleaned)
+    rules = {name: each.rule for name, each in FILTERS.items()}
+    return cleaned_filters(options.clean(given, rules, where))
+
+
+def cleaned_filters(values: Mapping[str, Any]) -> Filters:
+    """Gather the filters among `values`, which their rules have read already."""
+    named = {name: values[name] for name in FILTERS if name in values}
+    return Filters(statuses=named.pop("status", ()), **named)

@@ -1,4 +1,4 @@
-"""Whether the queue's tables are as the code expects."""
+"""Checks that the queue's migrations have been applied."""
 
 from django.db.migrations.executor import MigrationExecutor
 

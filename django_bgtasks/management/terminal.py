@@ -1,4 +1,4 @@
-"""Tables, JSON and progress. Text from tasks stays text: it cannot move the cursor or add a row."""
+"""Prints tables, JSON and progress. Control characters in a task's text are escaped."""
 
 import json
 import time
@@ -12,7 +12,7 @@ from django.utils import timezone
 
 _WIDEST_CELL = 60
 # Seconds between reports of progress, on a screen and in a log.
-_REDRAW, _LOG_LINE = 0.2, 5.0
+_SCREEN_INTERVAL, _LOG_INTERVAL = 0.2, 5.0
 
 
 def escape(text: str) -> str:
@@ -22,6 +22,7 @@ def escape(text: str) -> str:
 
 
 def span(seconds: float) -> str:
+    """Return a rough duration, such as "90 s" or "3 h"."""
     for unit, length in [("d", 86400), ("h", 3600), ("min", 60)]:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
@@ -33,7 +34,7 @@ def counted(count: int, noun: str = "task") -> str:
 
 
 class Terminal:
-    """Answers go to standard output, and everything else to standard error."""
+    """Writes answers to standard output, and notes and progress to standard error."""
 
     def __init__(
         self, stdout: OutputWrapper, stderr: OutputWrapper, *, as_json: bool, verbosity: int
@@ -50,16 +51,17 @@ class Terminal:
             self._write(self._stdout, json.dumps(msgspec.to_builtins(value), indent=2))
 
     def line(self, text: str = "") -> None:
-        """Print a line for people. This and all that builds on it are silent under `--json`."""
+        """Print a line for people. Like the tables below, it is left out under `--json`."""
         if not self.as_json:
             self._write(self._stdout, escape(text))
 
     def say(self, text: str) -> None:
-        """Tell what was done, unless asked to be quiet."""
+        """Print a line that says what was done, unless the verbosity is 0."""
         if not self._is_quiet:
             self.line(text)
 
     def note(self, text: str) -> None:
+        """Print a remark to standard error, unless the verbosity is 0."""
         if not self._is_quiet:
             self._write(self._stderr, escape(text))
 
@@ -92,7 +94,7 @@ class Terminal:
     def progress(self, text: str) -> None:
         """Report on long work: in place on a screen, and now and then in a log."""
         is_screen = self._stderr.isatty()
-        pause = _REDRAW if is_screen else _LOG_LINE
+        pause = _SCREEN_INTERVAL if is_screen else _LOG_INTERVAL
         if self._is_quiet or time.monotonic() - self._reported_at < pause:
             return
         self._reported_at = time.monotonic()

@@ -1,3 +1,5 @@
+"""The `bgtasks` management command, which shows and controls the queue from a terminal."""
+
 import os
 import sys
 from argparse import SUPPRESS, Namespace
@@ -14,6 +16,8 @@ from django_bgtasks.management.terminal import Terminal, escape
 
 
 class Command(BaseCommand):
+    """Runs the chosen subcommand, and turns its errors into messages and exit codes."""
+
     help = "Shows and controls background tasks, queues and workers."
     # The full checks would import the project's views, which a health probe has no time for.
     requires_system_checks = [checks.TAG]
@@ -21,6 +25,7 @@ class Command(BaseCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         parser.allow_abbrev = False
         parser.add_argument("--json", action="store_true", help="Print JSON.")
+        # argparse has no public way to list the flags that Django has added.
         common = [action for action in parser._actions if action.dest != "help"]
         subparsers = parser.add_subparsers(dest="subcommand", required=True, parser_class=Parser)
         for name, subcommand in SUBCOMMANDS.items():
@@ -38,7 +43,7 @@ class Command(BaseCommand):
                 shown = action.help if action.dest == "json" else SUPPRESS
                 subparser.add_argument(*action.option_strings, default=SUPPRESS, help=shown, **how)
 
-    def handle(self, *args: Any, **options: Any) -> None:
+    def handle(self, *args: str, **options: Any) -> None:
         terminal = Terminal(
             self.stdout, self.stderr, as_json=options["json"], verbosity=options["verbosity"]
         )
@@ -50,7 +55,7 @@ class Command(BaseCommand):
         except DatabaseError as error:
             raise CommandError(explain(error), returncode=Exit.DATABASE) from None
         except KeyboardInterrupt:
-            raise CommandError("Interrupted. What was done stays done.", returncode=130) from None
+            raise CommandError("Interrupted. Changes so far are kept.", returncode=130) from None
         except BrokenPipeError:
             # `| head` has seen enough. Python would complain again as it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

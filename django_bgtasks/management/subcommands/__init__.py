@@ -1,4 +1,4 @@
-"""What `manage.py bgtasks` can do."""
+"""The subcommands of `manage.py bgtasks`, each named after its class."""
 
 from django_bgtasks.management.subcommands.base import Subcommand
 from django_bgtasks.management.subcommands.changes import Cancel, Prune, Retry

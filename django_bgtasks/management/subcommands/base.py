@@ -1,4 +1,4 @@
-"""What the subcommands share: exit codes, parsing, and the filters that pick tasks."""
+"""The base class, exit codes and argument parsing that the subcommands share."""
 
 from abc import ABC, abstractmethod
 from argparse import Action, ArgumentParser, Namespace
@@ -27,6 +27,8 @@ _SHORT_FLAGS = {
 
 
 class Exit(IntEnum):
+    """The exit codes: the answer is no, the command line is wrong, or the database failed."""
+
     NO = 1
     USAGE = 2
     DATABASE = 3
@@ -52,7 +54,7 @@ class Once(Action):
     """Refuses a repeated flag, of which argparse would silently keep the last."""
 
     def __call__(
-        self, parser: ArgumentParser, namespace: Namespace, values: Any, flag: str | None = None
+        self, parser: ArgumentParser, namespace: Namespace, values: object, flag: str | None = None
     ) -> None:
         if getattr(namespace, self.dest) is not None:
             parser.error(f"{flag} is given twice.")
@@ -60,6 +62,8 @@ class Once(Action):
 
 
 class Subcommand(ABC):
+    """One subcommand of `bgtasks`. `given` holds its parsed command line."""
+
     help: ClassVar[str]
 
     def __init__(self, given: Namespace, terminal: Terminal) -> None:
@@ -68,12 +72,13 @@ class Subcommand(ABC):
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
-        return  # Not abstract, as some have no arguments.
+        return  # Not abstract, as some subcommands have no arguments.
 
     @abstractmethod
     def run(self) -> None: ...
 
     def clean(self, what: str, value: object, rule: Rule) -> Any:
+        """Read one value by `rule`, or raise `InvalidOption` that calls it `what`."""
         return options.clean({what: value}, {what: rule}, self.given.subcommand)[what]
 
     def ids(self, words: Iterable[str]) -> list[int]:
@@ -88,14 +93,14 @@ class Subcommand(ABC):
 
 
 def flags(name: str) -> list[str]:
-    """An option's name as a flag, after its short form if it has one."""
+    """Return the flags for an option's name, with the short form first if it has one."""
     return [*filter(None, [_SHORT_FLAGS.get(name)]), f"--{name.replace('_', '-')}"]
 
 
 def add_filters(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("filters")
     for name, each in selection.FILTERS.items():
-        action: Any = "append" if name == "status" else Once
+        action: str | type[Action] = "append" if name == "status" else Once
         group.add_argument(*flags(name), dest=name, action=action, metavar="X", help=each.help)
 
 
@@ -104,6 +109,7 @@ def failure(message: str, code: Exit = Exit.NO) -> CommandError:
 
 
 def explain(error: DatabaseError) -> str:
+    """Say why the database failed, or that it needs migrating."""
     # Without a connection, asking would only wait for the same failure again.
     if tables.connection().connection is not None:
         with suppress(DatabaseError):

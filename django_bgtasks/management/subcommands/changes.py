@@ -1,4 +1,4 @@
-"""`retry`, `cancel` and `prune`."""
+"""The `retry`, `cancel` and `prune` subcommands."""
 
 from argparse import ArgumentParser
 from collections.abc import Callable
@@ -19,17 +19,24 @@ _MOST_IDS = 10_000
 
 
 class Change(Subcommand):
-    past: ClassVar[str]
+    """Changes the status of the tasks that are picked by id or by filters."""
+
+    past_tense: ClassVar[str]
     apply: ClassVar[Callable[[QuerySet[Task], control.OnBatch], int]]
-    possible: ClassVar[tuple[Status, ...]]
-    # What filters pick without --status. The rest must be asked for by status or id.
-    usual: ClassVar[tuple[Status, ...]]
+    # The statuses that the change applies to.
+    statuses: ClassVar[tuple[Status, ...]]
+    # Those that filters pick without --status. The others must be asked for by status or id.
+    default_statuses: ClassVar[tuple[Status, ...]]
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
         add = parser.add_argument
         add("ids", nargs="*", metavar="ID", default=[], help="These tasks. Or use filters.")
-        add("--all", action="store_true", help=f"Every task that is {_either(cls.usual)}.")
+        add(
+            "--all",
+            action="store_true",
+            help=f"Every task that is {_either(cls.default_statuses)}.",
+        )
         add("--dry-run", action="store_true", help="Only count them.")
         add_filters(parser)
 
@@ -45,33 +52,33 @@ class Change(Subcommand):
             raise failure(f"Give at most {_MOST_IDS:,} ids at once, or use filters.", Exit.USAGE)
         tasks = tables.tasks().filter(pk__in=among(ids)) if ids else self._matching(named)
         skipped = self._skipped(ids, tasks) if ids else {}
-        tasks = tasks.filter(status_in(*self.possible))
+        tasks = tasks.filter(status_in(*self.statuses))
         count = tasks.count() if self.given.dry_run else self._change(tasks)
 
         self.terminal.json({"changed": count, "skipped": skipped, "dry_run": self.given.dry_run})
         if self.given.dry_run:
             self.terminal.line(f"Would {self.given.subcommand} {counted(count)}.")
         else:
-            self.terminal.say(f"{self.past} {counted(count)}.")
-            self.remark(tasks)
+            self.terminal.say(f"{self.past_tense} {counted(count)}.")
+            self.report_more(tasks)
         for task_id, status in skipped.items():
             self.terminal.note(f"Task {task_id} {f'is {status}' if status else 'does not exist'}.")
         if skipped:
-            raise failure(f"{counted(len(skipped))} could not be {self.past.lower()}.")
+            raise failure(f"{counted(len(skipped))} could not be {self.past_tense.lower()}.")
 
-    def remark(self, tasks: QuerySet[Task]) -> None:
-        """Say what else there is to know of the changed `tasks`."""
+    def report_more(self, tasks: QuerySet[Task]) -> None:
+        """Print anything more that the user should know about the changed `tasks`."""
 
     def _matching(self, named: dict[str, str]) -> QuerySet[Task]:
         filters = selection.filters(named, self.given.subcommand)
-        if not set(filters.statuses) <= set(self.possible):
-            only = f"Only a task that is {_either(self.possible)} can be {self.past.lower()}."
+        if not set(filters.statuses) <= set(self.statuses):
+            only = f"Only a task that is {_either(self.statuses)} can be {self.past_tense.lower()}."
             raise failure(only, Exit.USAGE)
-        return browse.matching(replace(filters, statuses=filters.statuses or self.usual))
+        return browse.matching(replace(filters, statuses=filters.statuses or self.default_statuses))
 
     def _skipped(self, ids: list[int], tasks: QuerySet[Task]) -> dict[int, str | None]:
         statuses = dict(tasks.values_list("id", "status"))
-        return {id: statuses.get(id) for id in ids if statuses.get(id) not in self.possible}
+        return {id: statuses.get(id) for id in ids if statuses.get(id) not in self.statuses}
 
     def _change(self, tasks: QuerySet[Task]) -> int:
         so_far = 0
@@ -79,33 +86,39 @@ class Change(Subcommand):
         def report(changed: int) -> None:
             nonlocal so_far
             so_far += changed
-            self.terminal.progress(f"{self.past} {counted(so_far)} so far...")
+            self.terminal.progress(f"{self.past_tense} {counted(so_far)} so far...")
 
         return type(self).apply(tasks, report)
 
 
 class Retry(Change):
-    help = "Start failed or cancelled tasks afresh."
-    past = "Retried"
+    """Retries tasks."""
+
+    help = "Run failed or cancelled tasks again."
+    past_tense = "Retried"
     apply = control.retry
-    possible = control.RETRYABLE
-    usual = (Status.FAILED,)
+    statuses = control.RETRYABLE
+    default_statuses = (Status.FAILED,)
 
 
 class Cancel(Change):
-    help = "Cancel tasks, and all that depends on them."
-    past = "Cancelled"
-    apply = control.cancel
-    possible = control.CANCELLABLE
-    usual = (*PENDING, Status.RUNNING)
+    """Cancels tasks. A running one is asked to stop."""
 
-    def remark(self, tasks: QuerySet[Task]) -> None:
+    help = "Cancel tasks, and the tasks that depend on them."
+    past_tense = "Cancelled"
+    apply = control.cancel
+    statuses = control.CANCELLABLE
+    default_statuses = (*PENDING, Status.RUNNING)
+
+    def report_more(self, tasks: QuerySet[Task]) -> None:
         if running := tasks.filter(status=Status.RUNNING, cancel_requested=True).count():
             self.terminal.say(f"Asked to stop, but still running: {counted(running)}.")
 
 
 class Prune(Subcommand):
-    help = "Delete the tasks that have been kept for long enough, as workers do by themselves."
+    """Deletes old tasks until none is left to delete."""
+
+    help = "Delete the ended tasks whose time to be kept is over. Workers also do this."
 
     def run(self) -> None:
         total, is_more = 0, True

@@ -1,4 +1,4 @@
-"""`status`, `pause` and `resume`."""
+"""The `status`, `pause` and `resume` subcommands."""
 
 from argparse import ArgumentParser
 from typing import ClassVar
@@ -14,7 +14,9 @@ _MOST_GROUPS = 10
 
 
 class Status(Subcommand):
-    help = "Show the queues, the workers, and what needs a person."
+    """Prints an overview of the queues, the workers, failures and stuck tasks."""
+
+    help = "Show the queues, the workers, and any failed or stuck tasks."
 
     def run(self) -> None:
         states, workers = overview.queues(), overview.workers()
@@ -107,7 +109,9 @@ def _condition(worker: WorkerState) -> str:
     return "stopping" if worker.process.is_stopping else ""
 
 
-class Switch(Subcommand):
+class SetPaused(Subcommand):
+    """Pauses or resumes the named queues."""
+
     paused: ClassVar[bool]
 
     @classmethod
@@ -123,28 +127,32 @@ class Switch(Subcommand):
             [{"name": name, "paused": self.paused, "changed": changed[name]} for name in changed]
         )
         for name in changed:
-            self.terminal.say(self.tell(name, changed[name]))
+            if changed[name]:
+                self.terminal.say(f"{'Paused' if self.paused else 'Resumed'} {name}.")
+            else:
+                self.terminal.say(
+                    f"{name} was {'paused already' if self.paused else 'not paused'}."
+                )
         for name in changed:
             if name not in known:
                 hint = options.suggest(name, known) if known else ""
                 self.warn(f"No task or worker was seen using {name!r}. {hint}".rstrip())
 
-    def tell(self, name: str, has_changed: bool) -> str:
-        if has_changed:
-            return f"{'Paused' if self.paused else 'Resumed'} {name}."
-        return f"{name} was {'paused already' if self.paused else 'not paused'}."
-
     def warn(self, message: str) -> None:
         self.terminal.note(message)
 
 
-class Pause(Switch):
+class Pause(SetPaused):
+    """Pauses queues, and warns of a name that nothing uses yet."""
+
     help = "Start no more tasks of these queues, on any worker. Running ones finish."
     paused = True
 
 
-class Resume(Switch):
-    help = "Let paused queues go on."
+class Resume(SetPaused):
+    """Resumes queues, and fails on a name that nothing uses."""
+
+    help = "Let workers start the tasks of paused queues again."
     paused = False
 
     def warn(self, message: str) -> None:

@@ -1,4 +1,4 @@
-"""`list` and `show`."""
+"""The `list` and `show` subcommands."""
 
 import json
 from argparse import ArgumentParser
@@ -14,6 +14,8 @@ _LONGEST_LIST = 100_000
 
 
 class List(Subcommand):
+    """Lists the tasks that match the filters, reading them a page at a time."""
+
     help = "List tasks, newest first."
 
     @classmethod
@@ -51,6 +53,8 @@ class List(Subcommand):
 
 
 class Show(Subcommand):
+    """Prints one task in full."""
+
     help = "Show a task with its arguments, result, progress and errors."
 
     @classmethod
