@@ -1,4 +1,8 @@
-"""Rows as plain JSON with their secrets masked, for the REST API and `bgtasks --json` alike."""
+"""Declares the JSON form of each row, with its secrets masked.
+
+The REST API, its OpenAPI schema and `bgtasks --json` all use these structs. They are not DRF
+serializers, because the command must work without the `api` extra.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,8 +19,6 @@ from django_bgtasks.models import Schedule as ScheduleRow
 from django_bgtasks.models import Task
 from django_bgtasks.store import clock, overview, tables
 
-R = TypeVar("R", bound=Struct)
-
 # A record stays small however long a task's history is.
 MOST_ERRORS = 20
 MOST_DEPENDENCIES = 100
@@ -25,9 +27,15 @@ _MOST_BITS = 14_000
 
 TaskStatus = Literal["waiting", "scheduled", "ready", "running", "succeeded", "failed", "cancelled"]
 WorkerId = Annotated[str, Meta(description="Text, as JavaScript would round the number.")]
+# A value of the user's, as `plain()` returns it.
+JSON = Any
+Time = Annotated[datetime, Meta(tz=True)]
+R = TypeVar("R", bound=Struct)
 
 
 class TaskSummary(Struct):
+    """A task as lists show it, without its arguments and result."""
+
     id: int
     name: str
     title: str | None
@@ -41,34 +49,40 @@ class TaskSummary(Struct):
     ref: str | None
     schedule_id: int | None
     worker_id: WorkerId | None
-    created_at: datetime
-    run_after: datetime
-    expires_at: datetime | None
-    started_at: datetime | None
-    finished_at: datetime | None
+    created_at: Time
+    run_after: Time
+    expires_at: Time | None
+    started_at: Time | None
+    finished_at: Time | None
 
 
 class TaskProgress(Struct):
+    """The progress that a task last reported."""
+
     done: float
     total: float | None
     percent: float | None
     message: str
-    updated_at: datetime
+    updated_at: Time
 
 
 class TaskError(Struct):
+    """The error that ended one attempt."""
+
     attempt: int
     type: str
     message: str
     traceback: str
-    created_at: datetime
+    created_at: Time
 
 
 class TaskDetail(TaskSummary):
+    """A task with its arguments, result, progress and errors."""
+
     description: str | None
-    args: Annotated[list[Any] | None, Meta(description="Null if they cannot be shown.")]
-    kwargs: dict[str, Any] | None
-    result: Any
+    args: Annotated[list[JSON] | None, Meta(description="Null if they cannot be shown.")]
+    kwargs: dict[str, JSON] | None
+    result: JSON
     progress: TaskProgress | None
     error: Annotated[TaskError | None, Meta(description="The last error.")]
     errors: Annotated[list[TaskError], Meta(description=f"The last {MOST_ERRORS}, oldest first.")]
@@ -76,6 +90,8 @@ class TaskDetail(TaskSummary):
 
 
 class Queue(Struct):
+    """A queue with the counts of its tasks."""
+
     name: str
     paused: bool
     depth: Annotated[int, Meta(description="Tasks that are ready to run.")]
@@ -98,6 +114,8 @@ class Activity(Struct):
 
 
 class Worker(Struct):
+    """A worker process with the tasks that it holds."""
+
     id: WorkerId
     hostname: str
     pid: int
@@ -106,61 +124,63 @@ class Worker(Struct):
     async_tasks: int
     is_alive: bool
     is_stopping: bool
-    started_at: datetime
-    heartbeat_at: datetime
+    started_at: Time
+    heartbeat_at: Time
     running: list[Activity]
 
 
 class Schedule(Struct):
+    """A rule that enqueues a task repeatedly, or once at a set time."""
+
     id: int
     name: str
     task_name: str
-    args: list[Any] | None
-    kwargs: dict[str, Any] | None
-    options: dict[str, Any]
+    args: list[JSON] | None
+    kwargs: dict[str, JSON] | None
+    options: dict[str, JSON]
     cron: str | None
     every: Annotated[float | None, Meta(description="In seconds.")]
-    at: datetime | None
+    at: Time | None
     timezone: str
-    start_at: datetime | None
-    end_at: datetime | None
+    start_at: Time | None
+    end_at: Time | None
     max_runs: int | None
     overlap: bool
     status: Literal["on", "off", "finished", "expired"]
     rule: Annotated[str, Meta(description="When it runs, in words.")]
-    next_run_at: datetime | None
+    next_run_at: Time | None
     run_count: int
-    last_run_at: datetime | None
+    last_run_at: Time | None
     last_task_id: int | None
     skip_count: int
-    last_skipped_at: datetime | None
+    last_skipped_at: Time | None
     problem: Annotated[str | None, Meta(description="Why it cannot run.")]
     is_declared: Annotated[bool, Meta(description="In code, so only `status` can be changed.")]
     is_dormant: Annotated[bool, Meta(description="No running code declares it any more.")]
 
 
 def summary(task: Task) -> TaskSummary:
-    return record(TaskSummary, task, worker_id=_text(task.worker_id))
+    return _build(TaskSummary, task, worker_id=_text(task.worker_id))
 
 
 def detail(task: Task) -> TaskDetail:
     errors = []
     if task.error_type:
         newest = tables.errors().filter(task=task).order_by("-id")[:MOST_ERRORS]
-        errors = [record(TaskError, error) for error in newest][::-1]
+        errors = [_build(TaskError, error) for error in newest][::-1]
     progress = tables.progress().filter(task=task).first() if task.attempts else None
     parents = tables.dependencies().filter(task=task).order_by("id")
     try:
         result = plain(masking.stored(task.encoded_result))
     except Undecodable:
         result = None
-    return record(
+    return _build(
         TaskDetail,
         task,
         worker_id=_text(task.worker_id),
         **_call(task.name, task.payload),
         result=result,
-        progress=progress and record(TaskProgress, progress),
+        progress=progress and _build(TaskProgress, progress),
         error=errors[-1] if errors else None,
         errors=errors,
         depends_on=list(parents.values_list("parent_id", flat=True)[:MOST_DEPENDENCIES]),
@@ -170,29 +190,29 @@ def detail(task: Task) -> TaskDetail:
 def schedule(row: ScheduleRow) -> Schedule:
     every = None if row.every is None else row.every.total_seconds()
     call = _call(row.task_name, row.payload)
-    return record(Schedule, row, every=every, rule=row.describe(), **call)
+    return _build(Schedule, row, every=every, rule=row.describe(), **call)
 
 
 def queue(state: overview.QueueState) -> Queue:
     counts = {name: getattr(state, name) for name in ("running", "scheduled", "waiting", "failed")}
     counts["depth"] = state.ready
     capped = [name for name, count in counts.items() if count.is_capped]
-    return record(Queue, state, capped=capped, **{name: counts[name].value for name in counts})
+    return _build(Queue, state, capped=capped, **{name: counts[name].value for name in counts})
 
 
 def worker(state: overview.WorkerState) -> Worker:
-    running = [record(Activity, activity) for activity in state.running]
+    running = [_build(Activity, activity) for activity in state.running]
     row = state.process
-    return record(Worker, row, id=str(row.pk), is_alive=state.is_alive, running=running)
+    return _build(Worker, row, id=str(row.pk), is_alive=state.is_alive, running=running)
 
 
-def record(kind: type[R], row: object, /, **given: Any) -> R:
+def _build(kind: type[R], row: object, /, **given: object) -> R:
     """Fill the fields that are not `given` from `row`. Times have an offset even without USE_TZ."""
     values = (given[n] if n in given else getattr(row, n) for n in kind.__struct_fields__)
     return kind(*(clock.aware(v) if isinstance(v, datetime) else v for v in values))
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> JSON:
     """Return a stored value in the JSON form that its annotation would read back."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
@@ -211,7 +231,7 @@ def plain(value: Any) -> Any:
     return msgspec.to_builtins(value, enc_hook=lambda path: plain(str(path)))
 
 
-def _call(task_name: str, payload: str) -> dict[str, Any]:
+def _call(task_name: str, payload: str) -> dict[str, JSON]:
     try:
         args, kwargs = plain(masking.call(task_name, payload))
     except Undecodable:

@@ -242,7 +242,7 @@ def test_the_reference_lists_just_the_endpoints_that_exist():
         for url in api_urls.urlpatterns
         if url.name not in (None, "docs-file")
         for method in ("GET", "POST", "PUT", "PATCH", "DELETE")
-        if hasattr(url.callback.view_class, method.lower())
+        if method.lower() in url.callback.actions
     }
 
     assert listed == served

@@ -1,8 +1,12 @@
-"""The schema, and Swagger UI. Its files come straight from the sidecar package, so it needs no
-entry in INSTALLED_APPS, no template engine and no `collectstatic`.
+"""The views that serve the OpenAPI document and Swagger UI.
+
+drf-spectacular's own views would need entries in INSTALLED_APPS, a template engine and
+`collectstatic`. These serve Swagger UI's files straight from the sidecar package.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import drf_spectacular_sidecar
 from django.conf import settings
@@ -11,13 +15,12 @@ from django.middleware.csrf import get_token
 from django.utils.encoding import escape_uri_path
 from django.utils.html import format_html
 from django.views.static import serve
-from rest_framework import exceptions
+from rest_framework.exceptions import NotFound, PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from django_bgtasks.api import openapi
-from django_bgtasks.api.endpoint import Endpoint, allows, not_found
-from django_bgtasks.api.routes import RESOURCES
+from django_bgtasks.api import schema
+from django_bgtasks.api.base import BaseViewSet
 
 _OWN = Path(__file__).parent / "swagger"
 _SIDECAR = Path(*drf_spectacular_sidecar.__path__, "static/drf_spectacular_sidecar/swagger-ui-dist")
@@ -27,28 +30,24 @@ _FOLDER_OF = {
 }
 
 
-class Documentation(Endpoint):
-    """Open to whoever may use some part of the API."""
+class DocsViewSet(BaseViewSet):
+    """Shows the `patterns` of the API to whoever may use any of them."""
 
-    needs = {"GET": "any"}
+    patterns: Sequence[Any] = ()
 
-    def require(self, codename: str) -> None:
-        codenames = {each for route in RESOURCES for each in route.view.needs.values()}
-        if not any(allows(self.request, each) for each in codenames):
-            raise exceptions.PermissionDenied("This needs a permission of django_bgtasks.")
+    def check_action(self) -> None:
+        needed = {name for url in self.patterns for name in url.callback.cls.permissions.values()}
+        if not any(map(self.has_permission, needed)):
+            raise PermissionDenied("This needs a permission of django_bgtasks.")
 
     @property
     def prefix(self) -> str:
         return escape_uri_path(self.request.path).rstrip("/").rpartition("/")[0]
 
+    def document(self, request: Request) -> Response:
+        return Response(schema.document(self.patterns, self.prefix))
 
-class Schema(Documentation):
-    def get(self, request: Request) -> Response:
-        return Response(openapi.document(self.prefix))
-
-
-class Swagger(Documentation):
-    def get(self, request: Request) -> HttpResponse:
+    def page(self, request: Request) -> HttpResponse:
         page = format_html(
             (_OWN / "index.html").read_text(encoding="utf-8"),
             files=f"{self.prefix}/docs",
@@ -58,9 +57,7 @@ class Swagger(Documentation):
         )
         return HttpResponse(page)
 
-
-class SwaggerFile(Documentation):
-    def get(self, request: Request, name: str) -> HttpResponseBase:
+    def file(self, request: Request, name: str) -> HttpResponseBase:
         if name not in _FOLDER_OF:
-            raise not_found("file")
+            raise NotFound("There is no such file.")
         return serve(request._request, name, str(_FOLDER_OF[name]))

@@ -1,56 +1,46 @@
-"""ETags of two parts: what people edit, and what moves by itself.
+"""An ETag has two digests: of the fields that people edit, and of those that change on their own.
 
 `If-Match` compares only the first. Otherwise a task that reports progress, or a schedule that
-ticks every second, could never be changed under it.
+runs every second, could never be changed with it.
 """
-
-from collections.abc import Collection
-from typing import Any
 
 import msgspec
 from django.utils.crypto import salted_hmac
 from django.utils.http import parse_etags
-from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from django_bgtasks.api.base import HTTPError
 
-class Stale(APIException):
-    status_code = 412
-    default_detail = "It has changed since that ETag. Fetch it again."
+# The fields of a task or a schedule that change without anyone's edit.
+VOLATILE = {"progress", "next_run_at", "run_count", "last_run_at", "last_task_id"}
+VOLATILE |= {"skip_count", "last_skipped_at"}
 
 
-def of(record: msgspec.Struct, moving: Collection[str], masked: str = "") -> str:
-    """`masked` stands for what the record hides, so that a new secret counts as a change."""
+def of(record: msgspec.Struct, payload: str) -> str:
+    """Return a record's ETag. With the unmasked `payload`, a new secret counts as an edit too."""
     fields = msgspec.structs.asdict(record)
-    moved = [fields.pop(name) for name in moving]
-    return f'"{_digest([fields, masked])}-{_digest(moved)}"'
+    volatile = [fields.pop(name) for name in list(fields) if name in VOLATILE]
+    return f'"{_digest([fields, payload])}-{_digest(volatile)}"'
 
 
 def check(request: Request, etag: str) -> None:
     """Raise unless `If-Match` allows a change. The caller holds the row's lock."""
-    header = request.headers.get("If-Match")
-    if header is not None and header.strip() != "*":
-        # Compressing middleware and proxies mark a tag as weak, and shells strip its quotes.
-        if _edited(etag) not in map(_edited, header.split(",")):
-            raise Stale
+    header = request.headers.get("If-Match", "*")
+    if header.strip() != "*" and _edited(etag) not in map(_edited, header.split(",")):
+        raise HTTPError(412, "It has changed since that ETag. Fetch it again.")
 
 
 def respond(request: Request, record: msgspec.Struct, etag: str) -> Response:
-    known = [
-        tag.removeprefix("W/") for tag in parse_etags(request.headers.get("If-None-Match", ""))
-    ]
-    if request.method in ("GET", "HEAD") and (etag in known or "*" in known):
+    """Answer with the record, or with a 304 if the caller has it already."""
+    known = parse_etags(request.headers.get("If-None-Match", ""))
+    if request.method in ("GET", "HEAD") and {etag, f"W/{etag}", "*"}.intersection(known):
         return Response(status=304, headers={"ETag": etag})
     return Response(record, headers={"ETag": etag})
 
 
-def created(request: Request, record: Any, etag: str) -> Response:
-    location = request.build_absolute_uri(f"{request.path.rstrip('/')}/{record.id}")
-    return Response(record, status=201, headers={"ETag": etag, "Location": location})
-
-
 def _edited(tag: str) -> str:
+    # Compressing middleware and proxies mark a tag as weak, and shells strip its quotes.
     return tag.strip().removeprefix("W/").strip('"').partition("-")[0]
 
 

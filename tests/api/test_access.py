@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from django.db import OperationalError, connection
+from django.urls import reverse
 
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.store import browse
@@ -155,7 +156,7 @@ def test_the_hosts_rest_settings_change_nothing(commands, api):
         "AUTHENTICATION_WHITELIST": [],
     }
     host = {"REST_FRAMEWORK": rest, "SPECTACULAR_SETTINGS": spectacular}
-    host |= {"ROOT_URLCONF": "tests.api.urls", "TEMPLATES": [], "FILTERS_DEFAULT_LOOKUP_EXPR": "gt"}
+    host |= {"ROOT_URLCONF": "tests.api.urls", "TEMPLATES": []}
 
     process = commands.start_program(sys.executable, "-c", IN_ANOTHER_HOST, settings=host)
 
@@ -177,9 +178,22 @@ def test_the_hosts_rest_settings_change_nothing(commands, api):
 
 @pytest.mark.once
 def test_a_missing_extra_is_named(commands):
-    code = "import sys; sys.modules['django_filters'] = None; import django_bgtasks.api.urls"
+    code = "import sys; sys.modules['drf_spectacular'] = None; import django_bgtasks.api.urls"
 
     process = commands.start_program(sys.executable, "-c", code)
 
     assert process.wait() == 1
     assert "pip install 'django-bgtasks[api]'" in process.log
+
+
+@pytest.mark.once
+def test_each_path_is_reversed_by_its_name():
+    names = {"tasks": [], "task": [7], "schedules": [], "schedule": [7], "queues": []}
+    names |= {"queue": ["eu/mail"], "workers": [], "schema": [], "docs": []}
+
+    paths = [reverse(f"bgtasks_api:{name}", args=args) for name, args in names.items()]
+
+    assert [path.removeprefix("/api/v1/") for path in paths] == [
+        *("tasks", "tasks/7", "schedules", "schedules/7", "queues", "queues/eu/mail"),
+        *("workers", "schema", "docs"),
+    ]

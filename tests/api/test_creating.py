@@ -193,3 +193,18 @@ def test_a_unique_twin_is_not_shown_to_who_may_only_add(api, api_with):
     assert blind.json()["id"] == twin.pk
     assert "theirs" not in blind.text.lower()
     assert api.post("tasks", body).json()["kwargs"] == {"note": "theirs"}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"name": "nobody", "args": 5, "kwargs": 5, "priority": 101, "queue": "a", "colour": 1},
+        {"args": ["seven"], "kwargs": {"note": 5}, "retries": -1, "run_after": "tomorrow"},
+        {"args": ["seven"], "kwargs": {"nope": 5}, "unique": "{nope}", "limit_key": "{nope}"},
+    ],
+)
+def test_every_bad_field_is_named_at_once(api, bad):
+    response = api.post("tasks", {"name": "invoice", "title": "Fine"} | bad)
+
+    assert (response.status_code, set(response.json())) == (400, set(bad))

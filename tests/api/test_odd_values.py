@@ -5,8 +5,7 @@ from urllib.parse import quote
 import pytest
 from django.db import transaction
 
-from django_bgtasks import options, selection
-from django_bgtasks.api.schedules import DEFAULTS
+from django_bgtasks import options, selection, timetable
 from django_bgtasks.models import Schedule
 from tests.testapp.tasks.outside import private
 
@@ -40,7 +39,7 @@ def test_in_an_argument(api, parameter):
         assert_is_no_fault(api.post("tasks", body))
 
 
-@pytest.mark.parametrize("field", DEFAULTS)
+@pytest.mark.parametrize("field", [*timetable.RULES, "args", "kwargs", "status"])
 def test_in_a_schedule(api, field):
     row = Schedule.objects.create(name="x", task_name="anything", every=60)
     for text in ODD:

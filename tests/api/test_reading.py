@@ -167,3 +167,20 @@ def test_workers_are_listed_with_ids_that_javascript_can_hold(api):
 
     assert (worker["id"], worker["hostname"], worker["is_alive"]) == (str(2**62 + 1), "web", True)
     assert api.get("queues/unused").json()["workers"] == 1
+
+
+@pytest.mark.once
+def test_every_bad_parameter_is_named_at_once(api):
+    response = api.get("tasks?status=done&state=x&page_size=0&ordering=payload&name=a&name=b")
+
+    assert set(response.json()) == {"status", "state", "page_size", "ordering", "name"}
+
+
+@pytest.mark.once
+def test_a_cursor_is_refused_in_another_order(api):
+    enqueue_many(private.prepare(n) for n in range(2))
+    by_id = api.get("tasks?page_size=1").json()["next"]
+    by_priority = api.get("tasks?page_size=1&ordering=priority").json()["next"]
+
+    for path in (f"{by_id}&ordering=priority", by_priority.replace("=priority", "=id")):
+        assert list(api.get(path).json()) == ["cursor"]

@@ -143,3 +143,35 @@ def test_schedules_are_filtered_and_paged(api):
     assert api.walk("schedules?search=S3") == [rows[3].pk]
     assert api.walk("schedules?search=s_") == []
     assert list(api.get("schedules?status=paused&name=%00").json()) == ["name", "status"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"name": "nightly", "args": ["x"], "kwargs": {"note": 5}, "cron": "61", "status": "x"},
+        {"task_name": "private", "timezone": "Mars", "options": {"retries": -1}, "crontab": 1},
+        {"args": ["x"], "every": 60},
+    ],
+)
+def test_every_bad_field_is_named_at_once(api, path, bad):
+    response = api.post("schedules", NIGHTLY | {"name": "other"} | bad)
+
+    assert (response.status_code, set(response.json())) == (400, set(bad))
+
+
+@pytest.mark.once
+def test_a_refused_patch_gives_advice_about_the_schedule(api):
+    path = f"schedules/{Schedule.objects.create(name='x', task_name='private', every=60).pk}"
+
+    assert "on, off" in api.patch(path, {"status": "cancelled"}).json()["status"][0]
+    assert "switched on or off" in api.patch(path, {"every": 5}).json()["task_name"][0]
+    QuerySet(Schedule).update(declaration="f" * 32)
+    assert "declared in code" in api.patch(path, {"every": 5}).json()["task_name"][0]
+
+
+@pytest.mark.once
+def test_damaged_arguments_can_be_replaced(api, path):
+    QuerySet(Schedule).update(payload="{")
+
+    assert api.patch(path, {"args": [8], "kwargs": {}}).json()["args"] == [8]

@@ -7,9 +7,7 @@ import jsonschema_rs
 import pytest
 import schemathesis
 
-from django_bgtasks import options, registry
-from django_bgtasks.api import schedules
-from django_bgtasks.api.openapi import components
+from django_bgtasks import options, registry, timetable
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.store import workers
 from django_bgtasks.testing import run_tasks
@@ -25,14 +23,17 @@ def test_the_schema_is_valid_openapi_with_or_without_tasks(api, monkeypatch):
     schemathesis.openapi.from_dict(api.get("schema/").json()).validate()
 
 
-def test_every_writable_field_is_described():
-    assert set(components.USING) == set(options.USING)
-    assert set(components.SCHEDULE) == set(schedules.DEFAULTS)
+def test_every_writable_field_is_described(api):
+    schemas = api.get("schema").json()["components"]["schemas"]
+    task, schedule = (set(schemas[k]["properties"]) for k in ("NewTask.invoice", "ScheduleChange"))
+
+    assert task == {"name", "args", "kwargs", *options.USING}
+    assert schedule == {"args", "kwargs", "status", *timetable.RULES}
 
 
 def test_the_schema_holds_the_arguments_of_marked_tasks_only(api):
     document = api.get("schema").json()
-    new_task = jsonschema_rs.validator_for(document | components.ref("NewTask"))
+    new_task = jsonschema_rs.validator_for(document | {"$ref": "#/components/schemas/NewTask"})
 
     assert new_task.is_valid({"name": "invoice", "args": [7], "kwargs": {"note": "x"}})
     assert not new_task.is_valid({"name": "invoice", "args": ["7"]})
@@ -46,9 +47,10 @@ def test_the_examples_work_as_they_stand(api, resource):
     operation = api.get("schema").json()["paths"][f"/api/v1/{resource}"]["post"]
     examples = operation["requestBody"]["content"]["application/json"]["examples"]
 
-    for name in ("invoice", "remind", "lend", "anything"):
-        assert api.post(resource, examples[name]["value"]).status_code == 201
-        Schedule.objects.all().delete()
+    assert {"invoice", "remind", "lend", "anything", "ship.parcel", "ship_parcel"} <= set(examples)
+    for example in examples.values():
+        response = api.post(resource, example["value"])
+        assert response.status_code == 201, response.text
 
 
 @pytest.mark.timeout(600)
