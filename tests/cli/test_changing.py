@@ -154,7 +154,7 @@ def test_cancel_says_that_a_running_task_has_yet_to_stop(bgtasks):
 
 
 def test_long_work_reports_progress_apart_from_the_answer(bgtasks, monkeypatch):
-    monkeypatch.setattr(terminal, "_LOG_LINE", 0)
+    monkeypatch.setattr(terminal, "_LOG_INTERVAL", 0)
     enqueue_many(private.prepare(n) for n in range(1500))
 
     cancelled = bgtasks("cancel", "--all", "--json")
