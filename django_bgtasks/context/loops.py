@@ -165,15 +165,16 @@ class Loop:
         """Mark and return this attempt's earlier loops that have this one's identity."""
         duplicates, enclosing = [], self._scope.enclosing_loops()
         for scope in self._scope.outwards():
-            for other in scope.loops.get(self._identity.digest, ()):
-                is_nested = other in enclosing and other._place.nests_itself
-                if self._identity.matches(other._identity) and not is_nested:
-                    other._has_duplicate |= other not in enclosing
-                    other.mark_ambiguous()
-                    duplicates.append(other)
+            begun = scope.loops.get(self._identity.digest, ())
+            duplicates += [other for other in begun if self._identity.matches(other._identity)]
             # An item may have been left by `break`, but the end of a step is certain.
             if scope.loop is None:
                 break
+        if all(other in enclosing and other._place.nests_itself for other in duplicates):
+            return []
+        for other in duplicates:
+            other._has_duplicate |= other not in enclosing
+            other.mark_ambiguous()
         if resumed := [other for other in duplicates if other._has_resumed]:
             # A task whose checkpoint says that the loop is done would not go through it again.
             if any(other._precedes_checkpoint for other in resumed):

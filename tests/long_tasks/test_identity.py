@@ -209,6 +209,22 @@ def test_a_loop_nested_in_its_like_resumes(script):
 
 
 @pytest.mark.once
+def test_a_loop_that_follows_a_break_from_nested_ones_does_not_take_their_place(script):
+    work = Work("after a")
+
+    def body(task):
+        for row in task.iterate("abc") if task.attempt == 1 else ():
+            list(task.iterate("abc"))
+            if row == "c":
+                break
+        for item in task.iterate("abc"):
+            work(f"after {item}")
+
+    script(body).result()
+    assert work == ["after a", "after b", "after c"]
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("nested", [False, True])
 def test_loops_that_start_over_run_out_of_retries(script, nested):
     def body(task):

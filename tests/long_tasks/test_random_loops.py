@@ -70,6 +70,7 @@ def all_work(loops, path=()):
 class Program:
     def __init__(self, random, loops):
         self.random, self.loops, self.done = random, loops, Counter()
+        self.all_begun = set()
         work = list(all_work(loops))
         self.faults = set(random.sample(work, min(4, len(work))))
 
@@ -77,10 +78,15 @@ class Program:
         self.run_all(task, self.loops, ())
 
     def run_all(self, task, loops, path):
-        for loop in self.random.sample(loops, len(loops)):
+        order = self.random.sample(loops, len(loops))
+        for loop in order:
             is_done = all(piece in self.done for piece in all_work([loop], path))
-            if is_done and self.random.random() < 0.5:
+            # Until an attempt has begun both, nothing can tell two alike loops from one.
+            is_unique = [each.source for each in loops].count(loop.source) == 1
+            if is_done and (is_unique or path in self.all_begun) and self.random.random() < 0.5:
                 continue
+            if loop is order[-1]:
+                self.all_begun.add(path)
             if loop.in_step:
                 task.step(loop.job, self.run, task, loop, path)
             else:
