@@ -178,13 +178,14 @@ class Audit:
                     yield f"{STARTS_A_SECOND + 1} starts from {first} to {last}"
 
     def _was_hit_thrice(self, row):
-        """Whether the run itself ended a suspect's own process. No queue could tell from guilt."""
+        """Whether the run killed a suspect that ran alone. No queue could tell from guilt."""
         if row.status != "failed" or row.kind == "poison" or len(row.crashes) < 3:
             return False
         last = self.attempts[row.number][-1:]
         if last and last[0].attempt == row.attempts:
             every = (each for attempts in self.attempts.values() for each in attempts)
-            if sum(each.process == last[0].process for each in every) > 1:
+            beside = (each for each in every if each.process == last[0].process)
+            if any(each is not last[0] and each.end > last[0].start for each in beside):
                 return False
         killed = {pid for each in self.history.events["killed"] for pid in each.pids}
         message = row.crashes[-1]

@@ -106,13 +106,13 @@ def test_a_poison_task_fails_by_its_third_crash(story, runs, status):
         ("Process 5 exited with code 13.", True, ["innocent tasks failed"]),
     ],
 )
-def test_three_crashes_excuse_a_failure_only_if_the_run_killed_its_own_process(
+def test_three_crashes_excuse_a_failure_only_if_the_run_killed_it_while_it_ran_alone(
     story, last_crash, is_alone, broken
 ):
     story.task(1, status="failed", attempts=3, crashes=(SILENCE, SILENCE, last_crash))
     story.ran(1, end=None, attempt=3)
     story.task(2)
-    story.ran(2, on="b" if is_alone else "a")
+    story.ran(2, start=8, end=9 if is_alone else 11)
     assert story.broken() == broken
 
 

@@ -168,7 +168,7 @@ def test_a_crash_counts_only_against_tasks_that_had_begun(start_worker, ledger):
 
 
 @on_postgres
-def test_a_task_that_ended_but_was_not_recorded_had_begun(start_worker, ledger):
+def test_a_task_that_ended_but_was_not_recorded_had_begun(start_worker, ledger, database_server):
     retried, failed, after = bystander.enqueue(), fragile.enqueue(), mark.enqueue("after")
     start_worker("--threads", 2)
     [first, _] = ledger.wait_for("start", 2)
@@ -178,6 +178,9 @@ def test_a_task_that_ended_but_was_not_recorded_had_begun(start_worker, ledger):
         ledger.record("go fragile")
         ledger.wait_for("start", label="after")
         os.kill(first.pid, SIGKILL)
+        # A write that the dead child had sent must not get the lock after all.
+        wait_for_workers(2)
+        wait_until(lambda: not database_server.execute("SELECT 1 FROM pg_locks WHERE NOT granted"))
     ledger.record("go bystander")
 
     assert (ended(failed).status, errors(failed)) == ("failed", ["WorkerCrashed"])
