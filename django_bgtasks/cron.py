@@ -1,9 +1,11 @@
-"""Cron rules: read as people type them, and placed on the clock of a time zone."""
+"""Reads cron rules as people type them, and finds their ticks on the clock of a time zone."""
 
 import re
+import unicodedata
 from bisect import bisect_left
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -19,31 +21,64 @@ _NICKNAMES = {
     "@MIDNIGHT": "0 0 * * *",
     "@HOURLY": "0 * * * *",
 }
-# Each field's name, how many values it has, and what it takes.
+
+
+class _Field(NamedTuple):
+    """One of a rule's six fields. Its `names` stand for its `values`, in order."""
+
+    label: str
+    values: range
+    takes: str
+    names: tuple[str, ...] = ()
+
+    def number(self, text: str) -> int | None:
+        """Return the value that `text` stands for, if it is one."""
+        if text in self.names:
+            return self.values[self.names.index(text)]
+        is_sunday = self is _WEEKDAY and text.lstrip("0") == "7"
+        return int(text) if is_sunday or (text.isdecimal() and int(text) in self.values) else None
+
+
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+_WEEKDAY = _Field("day of the week", range(7), "0-7, SUN-SAT, FRI#3 or FRIL", _WEEKDAYS)
 _FIELDS = [
-    ("second", 60, "0-59"),
-    ("minute", 60, "0-59"),
-    ("hour", 24, "0-23"),
-    ("day of the month", 31, "1-31, L or LW"),
-    ("month", 12, "1-12 or JAN-DEC"),
-    ("day of the week", 7, "0-7 or SUN-SAT"),
+    _Field("second", range(60), "0-59"),
+    _Field("minute", range(60), "0-59"),
+    _Field("hour", range(24), "0-23"),
+    _Field("day of the month", range(1, 32), "1-31, L or LW"),
+    _Field("month", range(1, 13), "1-12 or JAN-DEC", _MONTHS),
+    _WEEKDAY,
 ]
 _LONG_NAME = re.compile(
-    r"\b(?:(?:SUN|MON|TUES|WEDNES|THURS|FRI|SATUR)DAY|TUES|THURS?|JANUARY|FEBRUARY|MARCH|APRIL"
-    r"|JUNE|JULY|AUGUST|SEPT|SEPTEMBER|OCTOBER|NOVEMBER|DECEMBER)\b"
+    r"\b(?:(?:SUN|MON|TUES|WEDNES|THURS|FRI|SATUR)DAYS?|TUES|WEDS|THURS?|JANUARY|FEBRUARY|MARCH"
+    r"|APRIL|JUNE|JULY|AUGUST|SEPT|SEPTEMBER|OCTOBER|NOVEMBER|DECEMBER)(?=L?\b)"
 )
+# What other schedulers take and this one does not, with what to do about it.
+_UNSUPPORTED = {
+    r"\bL-\d+W?\b": "Quartz's days before the month's end. L is the last day, LW the last weekday",
+    r"\b(?:\d+W|W\d*)\b": "Quartz's nearest weekday. The only form of it here is LW",
+    r"\b\d+C\b": "Quartz's day in a calendar. Name the days themselves",
+    r"\b[HR]\b|\d*~\d*": "a hashed or random time, as in Jenkins. Choose a fixed one",
+    r"\b(?:CRON_)?TZ=": "a time zone inside the rule. Use the schedule's `timezone`",
+    r"@EVERY\b|\bRATE\(": "an interval. Use `every`",
+}
 # The calendar repeats within the 50 years that cronsim searches, so any start would do.
 _SOME_DAY = datetime(2000, 1, 1)
 
 
 def clean(value: object, what: str = "cron") -> str:
-    """Return the rule with its spaces tidied, or raise an error that names the cause."""
+    """Return the rule with its spaces and dashes tidied, or raise an error that names the cause."""
     if not isinstance(value, str):
         raise TypeError(f'{what} must be a string such as "0 3 * * *", not {value!r:.100}.')
     if len(value) > LONGEST:
         raise ValueError(f"{what} has {len(value)} characters; the limit is {LONGEST}.")
-    rule = re.sub(r" ?([,/#-]) ?", r"\1", " ".join(value.split()))
+    # Text that was pasted from a document has wide characters, and dashes for hyphens.
+    typed = re.sub("[\u2010-\u2015\u2212]", "-", unicodedata.normalize("NFKC", value))
+    rule = re.sub(r" ?([,/#-]) ?", r"\1", " ".join(typed.split()))
     try:
+        if re.search(r"(?:^|\d\s)\s*/\d", typed):
+            raise ValueError("has a step on its own. Join it to what it counts, as in */5 or 0/5.")
         _check(_expression(rule))
     except ValueError as error:
         raise ValueError(f"{what} {value!r} {error}") from None
@@ -51,8 +86,23 @@ def clean(value: object, what: str = "cron") -> str:
 
 
 def describe(rule: str) -> str:
+    """Say the rule in words. With both day fields set, say whether either or both must match."""
     _check(expression := _expression(rule))
-    return CronSim(expression, _SOME_DAY).explain()
+    fields = expression.split()
+    times = CronSim(expression, _SOME_DAY)
+    every_date = times.days >= set(range(1, 32))
+    every_weekday = {0 if day == 7 else day for day in times.weekdays} >= set(range(7))
+    # As in Vixie cron, either is enough unless one of them begins with a star.
+    needs_both = fields[3].startswith("*") or fields[5].startswith("*")
+    if not (every_date or every_weekday):
+        if needs_both:
+            return f"{times.explain()}, only when both the date and the day of the week match"
+        return f"{times.explain()}, when either the date or the day of the week matches"
+    if every_date or not needs_both:
+        fields[3] = "*"
+    if every_weekday or not needs_both:
+        fields[5] = "*"
+    return CronSim(" ".join(fields), _SOME_DAY).explain()
 
 
 def next_after(rule: str, zone: ZoneInfo, after: datetime) -> datetime | None:
@@ -104,22 +154,61 @@ def _jump(zone: ZoneInfo, before: datetime, after: datetime) -> datetime:
 @lru_cache(maxsize=4096)
 def _expression(rule: str) -> str:
     """Return the six fields that cronsim reads. An error's text goes on from the quoted rule."""
+    for pattern, meaning in _UNSUPPORTED.items():
+        if found := re.search(pattern, rule, re.IGNORECASE):
+            raise ValueError(f"has {found[0]!r}, which is not supported: {meaning}.")
     fields = _fields(_LONG_NAME.sub(lambda name: name[0][:3], rule.upper()))
-    if "?" in fields and re.search(r"(?<![#/])\b\d", fields[5]):
+    if "?" in (fields[2], fields[4]):
+        raise ValueError(
+            "has `?` outside its day fields. If it ends with a year, as on AWS, leave that out."
+        )
+    if "L" in fields[5].split(","):
+        raise ValueError(
+            "has 'L' as its day of the week, which is Quartz's word for Saturday. "
+            "Write SAT, or SATL for the last one of the month."
+        )
+    if "?" in fields and re.search(r"(?<![#/])(?<!#-)(?:\b|(?<=L))\d", fields[5]):
         raise ValueError(
             "is ambiguous: with `?`, Quartz counts Sunday as 1, and cron counts it as 0. "
             "Name the day of the week, as in MON."
         )
     fields[3::2] = ["*" if field == "?" else field for field in fields[3::2]]
-    # Sunday is 7 where it ends a range.
-    fields[5] = re.sub(r"\b(?!SUN|0)(\w+)-(?:SUN|0)\b", r"\1-7", fields[5])
-    return " ".join(fields)
+    return " ".join(
+        ",".join(_plain_term(field, term) for term in text.split(","))
+        for field, text in zip(_FIELDS, fields, strict=True)
+    )
+
+
+def _plain_term(field: _Field, term: str) -> str:
+    """Rewrite one item of a list so that cronsim reads it rightly. Leave nonsense to `_check`."""
+    if field is _WEEKDAY and (last := re.fullmatch(r"(\w+?)(?:L|#L|#-1)|L(\d)", term)):
+        day = field.number(last[1] or last[2])
+        return term if day is None else f"{day}L"
+    parts = re.fullmatch(r"(\w+)(?:-(\w+))?(?:/(0*[1-9]\d*))?", term)
+    if not parts or (start := field.number(parts[1])) is None:
+        return term
+    step = int(parts[3] or 1)
+    lowest, highest, size = field.values[0], field.values[-1], len(field.values)
+    if not parts[2]:
+        # The week ends on Saturday. cronsim would count on to 7, a second Sunday.
+        is_open_ended = field is _WEEKDAY and parts[3] and start < highest + 1
+        return f"{start}-{highest}/{step}" if is_open_ended else term
+    if (end := field.number(parts[2])) is None or start <= end or step > size:
+        return term
+    if field is _WEEKDAY and end == 0:
+        return f"{start}-7" + (f"/{step}" if step > 1 else "")
+    if step == 1 and field is not _WEEKDAY:
+        return f"{start}-{highest},{lowest}-{end}"
+    # A range that wraps goes on counting its steps past the end.
+    values = range(start, end + size + 1, step)
+    return ",".join(str((value - lowest) % size + lowest) for value in values)
 
 
 @lru_cache(maxsize=4096)
 def _check(expression: str) -> None:
     for position, field in enumerate(expression.split()):
-        _check_field(position, field)
+        for term in field.split(","):
+            _check_term(position, term)
     try:
         next(CronSim(expression, _SOME_DAY))
     except (CronSimError, StopIteration):
@@ -143,16 +232,19 @@ def _fields(rule: str) -> list[str]:
 
 
 @lru_cache(maxsize=1024)
-def _check_field(position: int, field: str) -> None:
-    name, size, takes = _FIELDS[position]
-    alone = ["*"] * position + [field] + ["*"] * (5 - position)
+def _check_term(position: int, term: str) -> None:
+    name, values, takes, _ = _FIELDS[position]
+    alone = ["*"] * position + [term] + ["*"] * (5 - position)
+    # Cron starts counting afresh each hour, so "*/90" would silently mean every 60 minutes.
+    if any(int(step) > len(values) for step in re.findall(r"/(\d+)", term)):
+        raise ValueError(
+            f"has a step of more than {len(values)} as its {name}. Use `every` for that."
+        )
+    if not term:
+        raise ValueError(f"has a comma too many in its {name}.")
     try:
         CronSim(" ".join(alone), _SOME_DAY).explain()
     except Exception:  # For some nonsense, such as "1#2/3", cronsim has no error of its own.
         raise ValueError(
-            f"has {field!r} as its {name}. That takes *, {takes}, "
-            "and lists, rising ranges and steps of them."
+            f"has {term!r} as its {name}. That takes *, {takes}, and lists, ranges and steps."
         ) from None
-    # Cron starts counting afresh each hour, so "*/90" would silently mean every 60 minutes.
-    if any(int(step) > size for step in re.findall(r"/(\d+)", field)):
-        raise ValueError(f"has a step of more than {size} as its {name}. Use `every` for that.")

@@ -1,5 +1,7 @@
+import calendar
 from datetime import UTC, datetime, timedelta
-from itertools import islice, pairwise
+from itertools import dropwhile, islice, pairwise, product
+from random import Random
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -63,6 +65,27 @@ def test_the_clocks_do_change_where_these_tests_look(zone, change):
         ("0 0 12 ? * FRI#3", "0 12 * * 5#3"),
         ("0 0/15 12 10 * ?", "*/15 12 10 * *"),
         ("0 0 12 * * ? *", "0 12 * * *"),
+        ("0 22-6 * * *", "0 0,1,2,3,4,5,6,22,23 * * *"),
+        ("0 12,23 - 5 / 2 * * *", "0 1,3,5,12,23 * * *"),
+        ("50-10/7 * * * *", "4,50,57 * * * *"),
+        ("0 9 28-3/2 * *", "0 9 1,3,28,30 * *"),
+        ("0 9 1 nov-February *", "0 9 1 1,2,11,12 *"),
+        ("0 9 * * FRI-MON", "0 9 * * 0,1,5,6"),
+        ("0 9 * * fri-tue/2", "0 9 * * 0,2,5"),
+        ("0 9 * * 7-2", "0 9 * * 0,1,2"),
+        ("0 9 * * mon/2", "0 9 * * 1,3,5"),
+        ("0 9 * * 1/3", "0 9 * * 1,4"),
+        ("0 9 * * MON-SUN/2", "0 9 * * 0,1,3,5"),
+        ("0 0 9 ? * FRIL", "0 9 * * 5L"),
+        ("0 9 * * fridayL,Mon#1", "0 9 * * 5L,1#1"),
+        ("0 0 9 ? * FRI#-1", "0 9 * * 5L"),
+        ("0 9 * * 5#L", "0 9 * * 5L"),
+        ("0 9 * * L5", "0 9 * * 5L"),
+        ("0 9 * * Mondays, Weds", "0 9 * * 1,3"),
+        ("0 9 1 April,jul *", "0 9 1 4,7 *"),
+        ("* /5 * * * *", "*/5 * * * *"),
+        ("0\N{NO-BREAK SPACE}9 * * Mon\N{EN DASH}Fri\n", "0 9 * * 1-5"),
+        ("0 \N{FULLWIDTH DIGIT NINE} \N{FULLWIDTH ASTERISK} * *", "0 9 * * *"),
     ],
 )
 def test_a_rule_as_people_type_it_means_the_same(typed, plain):
@@ -83,7 +106,30 @@ def test_a_rule_as_people_type_it_means_the_same(typed, plain):
         ("0 0 12 * * ? 2030", "start_at and end_at"),
         ("60 * * * *", "'60' as its minute"),
         ("0 24 * * *", "'24' as its hour"),
-        ("0 22-2 * * *", "rising ranges"),
+        ("0 22-24 * * *", "'22-24' as its hour"),
+        ("0 25-2 * * *", "'25-2' as its hour"),
+        ("0 22-2/0 * * *", "as its hour"),
+        ("0 22-2/25 * * *", "Use `every`"),
+        ("0 9 * * MON,", "comma too many in its day of the week"),
+        ("0 9 15W * *", "'15W'.*Quartz's nearest weekday"),
+        ("0 0 9 1w,15w * ?", "'1w'.*Quartz's nearest weekday"),
+        ("0 9 L-2 * *", "'L-2'.*Quartz's days before the month's end"),
+        ("0 9 L - 3W * *", "'L-3W'.*Quartz's days before the month's end"),
+        ("0 0 9 5C * ?", "'5C'.*Quartz"),
+        ("0 0 9 ? * L", "Quartz's word for Saturday"),
+        ("0 0 9 ? * 6L", "ambiguous"),
+        ("0 0 9 ? * L6", "ambiguous"),
+        ("0 0 9 ? * 6-2", "ambiguous"),
+        ("0 9 * * FRI#6", "day of the week"),
+        ("0 9 * * FRI-MONL", "day of the week"),
+        ("H/15 * * * *", "Jenkins"),
+        ("0~30 9 * * *", "random"),
+        ("CRON_TZ=Asia/Tokyo 0 9 * * *", "`timezone`"),
+        ("@every 5m", "Use `every`"),
+        ("0 12 * * ? *", "AWS"),
+        ("0 18 ? * MON-FRI *", "AWS"),
+        ("0 0 /5 * * *", "step on its own"),
+        ("/5 * * * *", "step on its own"),
         ("0 0 * * 8", "day of the week"),
         ("? 0 * * *", "as its minute"),
         ("*/0 * * * *", "as its minute"),
@@ -115,6 +161,90 @@ def test_any_rule_is_either_refused_or_usable(pieces, position):
 
     assert cron.describe(rule)
     assert cron.next_after(rule, ZoneInfo("UTC"), start) > start
+
+
+@pytest.mark.parametrize(
+    ("rule", "days", "ending"),
+    [
+        ("0 9 1-3 * MON", [1, 2, 3, 6, 13], "when either the date or the day of the week matches"),
+        ("0 9 1-31/2 * MON", [1, 3, 5, 6, 7], "either the date or the day of the week matches"),
+        ("0 9 */2 * MON", [13, 27, 3, 17, 3], "when both the date and the day of the week match"),
+        ("0 9 1-7 * */7", [5, 2, 2, 6, 4], "when both the date and the day of the week match"),
+        ("0 9 1-31 * MON", [1, 2, 3, 4, 5], "At 09:00 every day"),
+        ("0 9 13 * SUN-SAT", [1, 2, 3, 4, 5], "At 09:00 every day"),
+        ("0 9 */1 * MON", [6, 13, 20, 27, 3], "At 09:00 on Monday"),
+        ("0 9 * * FRI-MON", [3, 4, 5, 6, 10], "At 09:00 on Friday, Saturday, Sunday, and Monday"),
+    ],
+)
+def test_the_words_say_which_days_a_rule_runs_on(rule, days, ending):
+    found = islice(ticks(rule, ZoneInfo("UTC"), datetime(2025, 1, 1, tzinfo=UTC)), 5)
+
+    assert [tick.day for tick in found] == days
+    assert cron.describe(rule).endswith(ending)
+
+
+def random_field(random, values, names=()):
+    """Return a field as someone might type it, and the values that they mean by it."""
+
+    def spell(value):
+        name = names[values.index(value)] if names else str(value)
+        return random.choice([str(value), f"{value:02}", name, name[:3].lower()])
+
+    terms, meant = [], set()
+    for _ in range(random.choice([1, 1, 2, 3])):
+        start, end, step = random.choice(values), random.choice(values), random.randint(1, 5)
+        onwards = list(dropwhile(start.__ne__, values))
+        walk = onwards + list(values)
+        walk = walk[: walk.index(end) + 1]
+        term, picked = random.choice(
+            [
+                (spell(start), [start]),
+                (f"{spell(start)}-{spell(end)}", walk),
+                (f"{spell(start)} - {spell(end)}/{step}", walk[::step]),
+                (f"{spell(start)}/{step}", onwards[::step]),
+                (f"*/{step}", values[::step]),
+            ]
+        )
+        terms.append(term)
+        meant.update(picked)
+    return random.choice([",", ", "]).join(terms), meant
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_rules_tick_when_a_walk_through_the_calendar_says(seed):
+    random = Random(seed)
+    weekday_names = [calendar.day_name[day - 1] for day in range(7)]
+    for _ in range(60):
+        fields = [
+            *(random_field(random, range(size)) for size in (60, 60, 24)),
+            random_field(random, range(1, 32)),
+            random_field(random, range(1, 13), calendar.month_name[1:]),
+            random_field(random, range(7), weekday_names),
+        ]
+        if random.random() < 0.5:
+            fields[random.choice([3, 5])] = "*", range(32)
+        texts, (seconds, minutes, hours, dates, months, weekdays) = zip(*fields, strict=True)
+        combine = all if "*" in (texts[3][0], texts[5][0]) else any
+        year = [datetime(2028, 1, 1, tzinfo=UTC) + count * DAY for count in range(366)]
+        days = [
+            day
+            for day in year
+            if day.month in months and combine([day.day in dates, day.isoweekday() % 7 in weekdays])
+        ]
+        if not days:
+            continue
+        rule = cron.clean(" ".join(texts))
+        times = [
+            timedelta(hours=hour, minutes=minute, seconds=second)
+            for hour, minute, second in product(sorted(hours), sorted(minutes), sorted(seconds))
+        ]
+        expected = [(year[0] - timedelta(seconds=1), days[0] + times[0])]
+        expected += [(day + times[-1], later + times[0]) for day, later in pairwise(days)]
+        for at in random.choices(range(len(times) - 1), k=30) if times[1:] else ():
+            expected.append((days[0] + times[at], days[0] + times[at + 1]))
+
+        for after, tick in expected:
+            assert cron.next_after(rule, ZoneInfo("UTC"), after) == tick, rule
 
 
 def test_noon_stays_noon_across_both_changes():
