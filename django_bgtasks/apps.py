@@ -9,4 +9,6 @@ class BgtasksConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from django_bgtasks import checks  # noqa: F401  (registers them)
+        from django_bgtasks import checks, sqlite  # noqa: F401  (importing registers the checks)
+
+        sqlite.install()

@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.utils.module_loading import import_string
 from django.utils.version import get_version_tuple
 
-from django_bgtasks import conf, declarations, options, registry
+from django_bgtasks import conf, declarations, options, registry, sqlite
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.store import revising, tables
 
@@ -85,12 +85,14 @@ def _sqlite_settings(db: Any) -> Iterator[checks.Warning]:
         return
     with db.cursor() as cursor:
         [journal_mode] = cursor.execute("PRAGMA journal_mode").fetchone()
-    if journal_mode != "wal" or db.transaction_mode not in ("IMMEDIATE", "EXCLUSIVE"):
+    has_safe_journal = journal_mode == "wal" or sqlite.is_test_database(db)
+    if not has_safe_journal or db.transaction_mode not in ("IMMEDIATE", "EXCLUSIVE"):
         yield checks.Warning(
-            "With these SQLite settings, your own queries can fail with 'database is locked' "
-            "while a worker writes.",
-            hint=f"In DATABASES[{db.alias!r}], set 'OPTIONS': {{'transaction_mode': 'IMMEDIATE', "
-            "'init_command': 'PRAGMA journal_mode=WAL'}.",
+            f"With SQLite's journal mode {journal_mode.upper()} and transaction mode "
+            f"{db.transaction_mode or 'DEFERRED'}, your own queries can fail with "
+            "'database is locked' while a worker writes.",
+            hint=f"Set no transaction_mode or journal_mode for DATABASES[{db.alias!r}], "
+            "and the queue chooses IMMEDIATE and WAL.",
             id="bgtasks.W001",
         )
 

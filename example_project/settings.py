@@ -30,13 +30,6 @@ BGTASKS = {
 
 SQLITE = {"ENGINE": "django.db.backends.sqlite3", "NAME": DATA_DIR / "db.sqlite3"}
 DATABASES = {"default": env.db_url() if env.str("DATABASE_URL", "") else SQLITE}
-if DATABASES["default"]["ENGINE"] == SQLITE["ENGINE"]:
-    # The web server and the worker then share the file without "database is locked".
-    DATABASES["default"]["OPTIONS"] = {
-        "init_command": "PRAGMA journal_mode=WAL",
-        "transaction_mode": "IMMEDIATE",
-        "timeout": 20,
-    }
 
 DEBUG = env.bool("DEBUG", True)
 SECRET_KEY = env.str("SECRET_KEY", "django-insecure-example" if DEBUG else env.NOTSET)

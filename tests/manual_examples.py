@@ -232,11 +232,7 @@ def deployment():
     run(1, DATABASES=settings.DATABASES)
     assert runs_in_a_worker()
 
-    # The tutorial has set these already.
-    connection.cursor().execute("PRAGMA journal_mode = delete")
-    connection.settings_dict["OPTIONS"] = {}
-    connection.close()
-    assert checks.run_checks(databases=["default"])
+    assert not checks.run_checks(databases=["default"])
     run(1)
     connection.close()
     assert not checks.run_checks(databases=["default"])

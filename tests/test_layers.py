@@ -17,6 +17,7 @@ PACKAGE = "django_bgtasks"
 LAYERS = {
     "ways in": """
         admin api management backend testing urls progress templatetags apps checks otel prometheus
+        sqlite
     """,
     "shared by the ways in": "records selection",
     "public names": "__init__",

@@ -3,7 +3,6 @@
 import pytest
 from django.core import checks
 from django.core.management import CommandError, call_command
-from django.db import connection
 
 from django_bgtasks.models import Task
 from tests.testapp.tasks.basics import echo, lenient
@@ -123,11 +122,3 @@ def test_a_bad_setting_stops_the_worker_at_its_start(manage):
 
     assert ran.returncode == 1
     assert "DEAD_AFTER must be more than 0" in ran.stderr
-
-
-def test_a_system_check_names_the_settings_that_sqlite_needs(db):
-    found = checks.run_checks(tags=["database"], databases=["default"])
-
-    hints = [each.hint for each in found if each.id == "bgtasks.W001"]
-    assert len(hints) == (connection.vendor == "sqlite")
-    assert all("journal_mode=WAL" in hint and "transaction_mode" in hint for hint in hints)
