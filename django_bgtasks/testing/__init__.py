@@ -1,7 +1,7 @@
 """Support for a project's own tests: see what was enqueued, and run it."""
 
 from django_bgtasks.testing.assertions import aassert_enqueued, aenqueued, assert_enqueued, enqueued
-from django_bgtasks.testing.draining import arun_tasks, run_tasks
+from django_bgtasks.testing.running import arun_tasks, run_tasks
 
 __all__ = [
     "aassert_enqueued",

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from django.db import IntegrityError, close_old_connections, connection, connections, transaction
 from django.test import TestCase
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone, translation
 
 from django_bgtasks import Snooze, current_task, pause_queue
@@ -130,6 +131,35 @@ def test_a_transaction_left_open_is_undone_and_fails_the_task():
 
     assert "left a transaction open" in fresh(task).error.message
     assert notes() == ["next"]
+
+
+def test_the_tests_query_counts_and_wrappers_see_a_tasks_queries():
+    wrapped = []
+
+    def watch(execute, sql, *rest):
+        wrapped.append(sql)
+        return execute(sql, *rest)
+
+    enqueue(lambda: connection.cursor().execute("SELECT 42") and None)
+    with CaptureQueriesContext(connection) as counted, connection.execute_wrapper(watch):
+        run_tasks(raise_failures=True)
+
+    assert [query["sql"] for query in counted].count("SELECT 42") == 1
+    assert wrapped.count("SELECT 42") == 1
+
+
+def test_a_task_may_commit_and_roll_back_by_hand():
+    def body():
+        transaction.set_autocommit(False)
+        for text, end in [("kept", transaction.commit), ("lost", transaction.rollback)]:
+            Note.objects.create(text=text)
+            end()
+        transaction.set_autocommit(True)
+
+    enqueue(body)
+    run_tasks(raise_failures=True)
+
+    assert notes() == ["kept"]
 
 
 def test_each_task_starts_clean_and_leaves_the_test_alone():

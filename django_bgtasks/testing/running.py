@@ -1,4 +1,4 @@
-"""Running tasks in tests: the worker's own code, on the caller's thread and connections."""
+"""Runs tasks in a test, with the worker's own code, on the caller's thread and connections."""
 
 from asyncio import CancelledError
 from collections import Counter
@@ -16,7 +16,7 @@ from django_bgtasks.job import HANDED_BACK, Job, Verdict
 from django_bgtasks.status import Status
 from django_bgtasks.store import agenda, claims, outcomes, skipping, tables
 from django_bgtasks.store.tallies import Tallies
-from django_bgtasks.testing import autocommit
+from django_bgtasks.testing import savepoints
 from django_bgtasks.worker import logs, verdicts
 from django_bgtasks.worker.housekeeper import CHORES
 from django_bgtasks.worker.runner import Runner
@@ -27,9 +27,10 @@ if TYPE_CHECKING:
 
 MAX_ATTEMPTS = 1000
 # Anything else is meant for the test run: Ctrl-C, `pytest.fail()`, a test's timeout.
-_TASKS_OWN = (Exception, Interruption, SystemExit, CancelledError)
+_TASK_ERRORS = (Exception, Interruption, SystemExit, CancelledError)
 
 
+@savepoints.autocommit()
 def run_tasks(
     *,
     queues: str | Iterable[str] | None = None,
@@ -44,25 +45,24 @@ def run_tasks(
     each task that is already there.
     """
     registry.discover()
-    served = _served(queues)
+    unfinished = _unfinished_in(queues)
     runner, tallies = Runner(), Tallies()
     attempts: Counter[str] = Counter()
-    allowed = served.count() + max_attempts
-    for task_id, name, queue_name in _due(served, delayed):
+    allowed = unfinished.count() + max_attempts
+    for task_id, name, queue_name in _due_tasks(unfinished, delayed):
         if attempts.total() >= allowed:
-            raise _endless(attempts)
+            raise _too_many_attempts(attempts)
         attempts[name] += 1
         request = claims.Request(queue_name=queue_name, limit=1, only_id=task_id, choose=list)
-        with autocommit.pretended():
-            for job in claims.claim(request).jobs:
-                error = _attempt(runner, job)
-                is_foreign = error is not None and not isinstance(error, _TASKS_OWN)
-                if is_foreign:
-                    job.outcome = HANDED_BACK
-                _record(job, tallies)
-                has_failed = job.outcome.verdict is Verdict.FAILED
-                if error is not None and (is_foreign or (raise_failures and has_failed)):
-                    raise error
+        for job in claims.claim(request).jobs:
+            error = _attempt(runner, job)
+            ends_test = error is not None and not isinstance(error, _TASK_ERRORS)
+            if ends_test:
+                job.outcome = HANDED_BACK
+            _record(job, tallies)
+            has_failed = job.outcome.verdict is Verdict.FAILED
+            if error is not None and (ends_test or (raise_failures and has_failed)):
+                raise error
     tallies.write()
     return attempts.total()
 
@@ -74,12 +74,14 @@ async def arun_tasks(
     raise_failures: bool = False,
     max_attempts: int = MAX_ATTEMPTS,
 ) -> int:
+    """Do what `run_tasks` does, from an async test."""
     return await sync_to_async(run_tasks)(
         queues=queues, delayed=delayed, raise_failures=raise_failures, max_attempts=max_attempts
     )
 
 
-def _served(queues: str | Iterable[str] | None) -> "QuerySet[Task]":
+def _unfinished_in(queues: str | Iterable[str] | None) -> "QuerySet[Task]":
+    """Return the tasks that have not ended, in those of `queues` that are not paused."""
     paused = tables.queues().filter(paused=True).values("name")
     tasks = tables.tasks().filter(finished_at=None).exclude(queue_name__in=paused)
     if queues is None:
@@ -88,30 +90,30 @@ def _served(queues: str | Iterable[str] | None) -> "QuerySet[Task]":
     return tasks.filter(queue_name__in=[options.queue_name(name, "queues") for name in names])
 
 
-def _due(served: "QuerySet[Task]", delayed: bool) -> Iterator[tuple[int, str, str]]:
+def _due_tasks(unfinished: "QuerySet[Task]", delayed: bool) -> Iterator[tuple[int, str, str]]:
     """Yield the most urgent task of all the queues, each time once the housekeeping is done."""
-    ready = served.filter(status=Status.READY).order_by("claim_order", "id")
+    ready = unfinished.filter(status=Status.READY).order_by("claim_order", "id")
     while True:
         due_in = agenda.read()._asdict()
-        with autocommit.pretended():
-            if sum(chore() for name, chore in CHORES.items() if due_in[name] <= 0):
-                continue
+        if sum(chore() for name, chore in CHORES.items() if due_in[name] <= 0):
+            continue
         if first := ready.values_list("id", "name", "queue_name").first():
             yield first
-        elif not (delayed and skipping.skip_next_wait(served)):
+        elif not (delayed and skipping.skip_next_wait(unfinished)):
             return
 
 
 def _attempt(runner: Runner, job: Job) -> BaseException | None:
+    """Run one attempt in a fresh context, and return what it raised, if anything."""
     job.definition = registry.by_name.get(job.name)
     if job.definition is None:
         job.outcome = verdicts.of_unknown(job)
         return None
     if not job.definition.is_async:
-        return blank_context().run(runner.run, job, autocommit.roll_back_leftovers)
+        return blank_context().run(runner.run, job, savepoints.roll_back_leftovers)
     error = blank_context().run(async_to_sync(runner.arun), job)
     with suppress(TransactionManagementError):
-        autocommit.roll_back_leftovers()
+        savepoints.roll_back_leftovers()
     return error
 
 
@@ -123,7 +125,7 @@ def _record(job: Job, tallies: Tallies) -> None:
     tallies.count([job])
 
 
-def _endless(attempts: Counter[str]) -> AssertionError:
+def _too_many_attempts(attempts: Counter[str]) -> AssertionError:
     [(name, count)] = attempts.most_common(1)
     return AssertionError(
         f"run_tasks() gave up after {attempts.total():,} attempts, {count:,} of them at {name}. "
