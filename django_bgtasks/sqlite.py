@@ -56,7 +56,7 @@ def is_test_database(db: DatabaseWrapper) -> bool:
     return bool(re.fullmatch(rf"{stem}(_\d+)?{suffix}", str(db.settings_dict["NAME"])))
 
 
-def _on_connect(connection: DatabaseWrapper, **kwargs: object) -> None:
+def _on_connect(connection: Any, **kwargs: object) -> None:
     if connection.vendor != "sqlite" or connection.is_in_memory_db():
         return
     is_probe = isinstance(connection.settings_dict["OPTIONS"].get("factory"), _JournalWatch)
@@ -118,14 +118,15 @@ def _probe(db: DatabaseWrapper, wanted: _Wanted) -> None:
     with closing(type(db)({**db.settings_dict, "OPTIONS": options}, db.alias)) as probe:
         try:
             with probe.cursor() as cursor:
-                wanted.immediate &= probe.transaction_mode is None
+                wanted.immediate &= vars(probe)["transaction_mode"] is None
                 # Django copies and deletes a test database's file without its log.
-                if not (watch.saw_choice or is_test_database(db)):
-                    cursor.execute("PRAGMA journal_mode = WAL")
-                wanted.wal = False
-                # Fails if read-only. A busy database is writable, so there is no need to wait.
-                cursor.execute("PRAGMA busy_timeout = 0")
+                wanted.wal &= not (watch.saw_choice or is_test_database(db))
+                # This fails if the database is read-only.
                 cursor.execute("BEGIN IMMEDIATE")
+                cursor.execute("ROLLBACK")
+                if wanted.wal:
+                    cursor.execute("PRAGMA journal_mode = WAL")
+                    wanted.wal = False
         except Error as error:
             if getattr(error.__cause__, "sqlite_errorname", "").startswith("SQLITE_READONLY"):
                 wanted.wal = wanted.immediate = False

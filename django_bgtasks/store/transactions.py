@@ -11,6 +11,7 @@ from django.db.models import QuerySet
 from django.db.transaction import atomic
 
 from django_bgtasks.store import tables
+from django_bgtasks.store.fairness import FairWriter
 from django_bgtasks.store.tuning import ON_BEGIN, READ_COMMITTED
 
 P = ParamSpec("P")
@@ -22,6 +23,7 @@ BATCH = 1000
 _DEADLOCK_TRIES = 10
 # A key in the settings of a worker's private connections: a lock that they take turns by.
 TURNS = "BGTASKS_TURNS"
+_sqlite_writer = FairWriter()
 
 
 @contextmanager
@@ -37,7 +39,7 @@ def write_transaction() -> Iterator[None]:
     configured = db.transaction_mode
     db.transaction_mode = "IMMEDIATE"
     try:
-        with atomic(db.alias):
+        with _sqlite_writer.transaction(db.alias):
             yield
     finally:
         db.transaction_mode = configured
