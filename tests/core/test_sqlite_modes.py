@@ -1,4 +1,4 @@
-"""The modes that the queue's SQLite database gets, in a project of its own."""
+"""The modes that the queue's SQLite database gets, and how the site fares beside a worker."""
 
 import json
 import sqlite3
@@ -7,8 +7,14 @@ import sys
 from contextlib import closing
 
 import pytest
+from django.db import transaction
 
+from django_bgtasks import enqueue_many
+from django_bgtasks.models import Task
 from tests.processes import ROOT
+from tests.testapp.models import Note
+from tests.testapp.tasks.sqlite_writers import hold_the_lock
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.once
 
@@ -116,3 +122,17 @@ def serve(**request):
         serve(scope={"method": "HEAD"}), modes()[1]"""
 
     assert project(steps, {"ATOMIC_REQUESTS": True}, after=serve) == [False, True, False, True]
+
+
+def test_the_site_reads_and_writes_beside_a_worker_that_always_wants_the_lock(start_worker):
+    enqueue_many(hold_the_lock.prepare() for _ in range(2000))
+    start_worker()
+    done = Task.objects.filter(status="succeeded")
+
+    for _ in range(5):
+        wait_until(lambda so_far=done.count(): done.count() > so_far)  # noqa: B008
+        with transaction.atomic():
+            Note.objects.create(text=str(Note.objects.count()))
+
+    assert Note.objects.count() == 5
+    assert Task.objects.filter(status="ready").exists()
