@@ -126,13 +126,15 @@ def serve(**request):
 
 def test_the_site_reads_and_writes_beside_a_worker_that_always_wants_the_lock(start_worker):
     enqueue_many(hold_the_lock.prepare() for _ in range(2000))
-    start_worker()
+    # One thread leaves the smallest gaps between its transactions.
+    start_worker("--threads", 1)
     done = Task.objects.filter(status="succeeded")
 
-    for _ in range(5):
-        wait_until(lambda so_far=done.count(): done.count() > so_far)  # noqa: B008
+    for _ in range(6):
+        so_far = done.count()
+        wait_until(lambda so_far=so_far: done.count() > so_far)
         with transaction.atomic():
             Note.objects.create(text=str(Note.objects.count()))
 
-    assert Note.objects.count() == 5
+    assert Note.objects.count() == 6
     assert Task.objects.filter(status="ready").exists()

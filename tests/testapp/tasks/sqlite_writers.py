@@ -5,4 +5,4 @@ from django_bgtasks import background_task
 
 @background_task(atomic=True)
 def hold_the_lock():
-    time.sleep(0.05)
+    time.sleep(0.25)
