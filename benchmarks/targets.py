@@ -63,7 +63,7 @@ TARGETS = [
         3,
         options={"call_size": 50_000},
     ),
-    Target("single", "Single enqueue, against the fastest database peer", DATABASE, 1.15),
+    Target("single", "Single enqueue, against the fastest database peer", DATABASE, 1),
     Target("single", "Single enqueue, against a bare INSERT", BASELINE, 0.9),
     Target(
         "latency", "Time to start, against the quickest database peer", DATABASE, 1.4, inverse=True

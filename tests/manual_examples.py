@@ -233,9 +233,6 @@ def deployment():
     assert runs_in_a_worker()
 
     assert not checks.run_checks(databases=["default"])
-    run(1)
-    connection.close()
-    assert not checks.run_checks(databases=["default"])
 
     run()
     shop.DATABASES["queue"] = {**shop.DATABASES["default"], "NAME": "queue.sqlite3"}

@@ -1,8 +1,10 @@
 """The simplest task there is, and a schedule that ends after a few runs."""
 
 from datetime import timedelta
+from typing import Annotated
 from uuid import uuid4
 
+import msgspec
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.core.mail import send_mail
@@ -11,9 +13,12 @@ from django.core.validators import validate_email
 from django_bgtasks import Fail, Priority, background_task, enqueue_many
 from django_bgtasks.models import Schedule
 
+# The API's docs page offers this example.
+Address = Annotated[str, msgspec.Meta(examples=["ada@example.com"])]
+
 
 @background_task(queue_name="mail", api=True)
-def send_email(to: str, subject: str, body: str = "") -> str:
+def send_email(to: Address, subject: str, body: str = "") -> str:
     try:
         validate_email(to)
     except ValidationError:
