@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from django_bgtasks.codec import register_type
 from django_bgtasks.context import current_task
-from django_bgtasks.decorator import aenqueue_many, background_task, enqueue_many
 from django_bgtasks.exceptions import Fail, Retry, Snooze, TaskCancelled, TaskTimeout
-from django_bgtasks.queues import apause_queue, aresume_queue, pause_queue, resume_queue
 from django_bgtasks.status import Priority, Status
-from django_bgtasks.wrapper import BackgroundTask
+from django_bgtasks.task.decorator import aenqueue_many, background_task, enqueue_many
+from django_bgtasks.task.queues import apause_queue, aresume_queue, pause_queue, resume_queue
+from django_bgtasks.task.wrapper import BackgroundTask
 
 if TYPE_CHECKING:
     from django_bgtasks.worker.embedded import Worker

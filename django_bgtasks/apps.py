@@ -9,6 +9,6 @@ class BgtasksConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from django_bgtasks import checks, sqlite  # noqa: F401  (importing registers the checks)
+        from django_bgtasks.db import sqlite_modes
 
-        sqlite.install()
+        sqlite_modes.install()

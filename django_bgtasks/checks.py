@@ -11,9 +11,12 @@ from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.utils.module_loading import import_string
 from django.utils.version import get_version_tuple
 
-from django_bgtasks import conf, declarations, options, registry, sqlite
+from django_bgtasks import conf, options, registry
+from django_bgtasks.db import sqlite_modes
+from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.exceptions import InvalidOption
-from django_bgtasks.store import revising, tables
+from django_bgtasks.models import Schedule
+from django_bgtasks.store.schedules import declarations, revising
 
 TAG = "bgtasks"
 
@@ -42,7 +45,7 @@ def check_schedules(**kwargs: Any) -> list[checks.CheckMessage]:
     errors: list[checks.CheckMessage] = []
     for name, fields in declarations.in_settings().items():
         try:
-            revising.prepare(tables.model("Schedule")(**fields))
+            revising.prepare(Schedule(**fields))
         except ValidationError as error:
             message = f"{declarations.where(name)}: {' '.join(error.messages)}"
             errors.append(checks.Error(message, id="bgtasks.E011"))
@@ -53,9 +56,9 @@ def check_schedules(**kwargs: Any) -> list[checks.CheckMessage]:
 def check_database(
     databases: Sequence[str] | None = None, **kwargs: Any
 ) -> list[checks.CheckMessage]:
-    if not databases or any(_wrong_keys()) or tables.alias() not in databases:
+    if not databases or any(_wrong_keys()) or queue_alias() not in databases:
         return []
-    db: Any = tables.connection()
+    db: Any = queue_connection()
     return [*_old_database(db), *_sqlite_settings(db)]
 
 
@@ -85,7 +88,7 @@ def _sqlite_settings(db: Any) -> Iterator[checks.Warning]:
         return
     with db.cursor() as cursor:
         [journal_mode] = cursor.execute("PRAGMA journal_mode").fetchone()
-    has_safe_journal = journal_mode == "wal" or sqlite.is_test_database(db)
+    has_safe_journal = journal_mode == "wal" or sqlite_modes.is_test_database(db)
     if not has_safe_journal or db.transaction_mode not in ("IMMEDIATE", "EXCLUSIVE"):
         yield checks.Warning(
             f"With SQLite's journal mode {journal_mode.upper()} and transaction mode "
@@ -133,7 +136,7 @@ def _missing_modules() -> Iterator[checks.Error]:
 
 
 def _unsuitable_database() -> Iterator[checks.Error]:
-    db: Any = tables.connection()
+    db: Any = queue_connection()
     if db.vendor not in ("postgresql", "sqlite", "mysql", "unknown"):
         yield checks.Error(
             f"The queue cannot live on {db.display_name}.",

@@ -8,9 +8,9 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 
 from django_bgtasks import options
-from django_bgtasks.durations import to_seconds
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.options import Rule, optional, positive_seconds, whole_number
+from django_bgtasks.scheduling.durations import to_seconds
 
 DAY = 86400
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from django_bgtasks.durations import to_seconds
+from django_bgtasks.scheduling.durations import to_seconds
 
 
 class Retry(Exception):

@@ -10,9 +10,9 @@ from django.db.models import Model
 from django.utils import timezone
 from django.utils.functional import Promise
 
-from django_bgtasks import cron
-from django_bgtasks.durations import to_rate, to_seconds
 from django_bgtasks.exceptions import InvalidOption
+from django_bgtasks.scheduling import cron
+from django_bgtasks.scheduling.durations import to_rate, to_seconds
 from django_bgtasks.status import Priority
 
 Rule = Callable[[Any, str], Any]

@@ -7,8 +7,8 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from django_bgtasks.exceptions import Interruption, Snooze, TaskTimeout
-from django_bgtasks.job import Problem, current_job
 from django_bgtasks.middleware import Middleware
+from django_bgtasks.store.attempt import Problem, current_attempt
 
 try:
     from opentelemetry import context, propagate, trace
@@ -64,8 +64,8 @@ class TracingMiddleware(Middleware):
 
 
 def _record(span: trace.Span, error: BaseException) -> None:
-    if (job := current_job.get()) is not None:
-        error = job.reason_for(error)
+    if (attempt := current_attempt.get()) is not None:
+        error = attempt.reason_for(error)
     if isinstance(error, Snooze | Interruption) and not isinstance(error, TaskTimeout):
         span.set_attribute("bgtask.stopped_by", type(error).__name__)
         return

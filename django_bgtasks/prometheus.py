@@ -9,7 +9,6 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import agenda, overview, trends
 
 try:
     from prometheus_client import CollectorRegistry, Metric
@@ -73,6 +72,8 @@ def _may_view_tasks(request: HttpRequest) -> bool:
 
 
 def _queues() -> list[Metric]:
+    from django_bgtasks.store.reports import overview
+
     def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"bgtasks_{name}", meaning, labels=["queue", *labels])
 
@@ -93,6 +94,8 @@ def _queues() -> list[Metric]:
 
 
 def _attempts() -> list[Metric]:
+    from django_bgtasks.store.reports import trends
+
     labels = ["task", "queue"]
     attempts = CounterMetricFamily(
         "bgtasks_attempts", "Attempts that have ended.", labels=[*labels, "outcome"]
@@ -110,6 +113,9 @@ def _attempts() -> list[Metric]:
 
 
 def _health() -> list[Metric]:
+    from django_bgtasks.store import agenda
+    from django_bgtasks.store.reports import overview
+
     due_in = agenda.read()
     return [
         GaugeMetricFamily(

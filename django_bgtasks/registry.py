@@ -14,7 +14,7 @@ from django_bgtasks import conf, options
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
 
 if TYPE_CHECKING:
-    from django_bgtasks.definition import Definition
+    from django_bgtasks.task.definition import Definition
 
 # Holds former names too.
 by_name: dict[str, "Definition"] = {}
@@ -33,7 +33,7 @@ def register(definition: "Definition") -> None:
         # After a reload, a call through the old object rightly runs the new code.
         if holder.origin.importing is None and holder.original != definition.original:
             holder.displaced_by = definition
-            vars(holder).pop("policy", None)
+            vars(holder).pop("resolved", None)
     by_name.update(dict.fromkeys(names, definition))
     _unchecked.add(definition)
 
@@ -132,7 +132,7 @@ def definitions() -> list["Definition"]:
 
 def _forget_settings() -> None:
     for definition in by_name.values():
-        vars(definition).pop("policy", None)
+        vars(definition).pop("resolved", None)
 
 
 conf.on_change(_forget_settings)

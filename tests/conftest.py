@@ -10,6 +10,8 @@ from django.conf import settings
 from django.db import connections
 from django.test import TransactionTestCase
 
+from django_bgtasks import registry
+from django_bgtasks.worker import pollers
 from tests import forking
 from tests.commands import Commands
 from tests.emptying import empty
@@ -119,6 +121,17 @@ def empty_in_place_of_flush():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TransactionTestCase, "_fixture_teardown", empty_its_databases)
         yield
+
+
+@pytest.fixture(autouse=True)
+def forget_what_a_test_declares():
+    """A task, schedule or poller that stayed registered would run in every later test."""
+    registry.discover()
+    before = [(each, dict(each)) for each in (registry.by_name, pollers.by_name)]
+    yield
+    for each, contents in before:
+        each.clear()
+        each.update(contents)
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ IMPORTS = [
     "django.contrib.auth.password_validation",
     "django.core.management",
     "django.db.migrations.executor",
-    "django_bgtasks.worker.supervisor",
+    "django_bgtasks.worker.supervisor.child",
     "multiprocessing.popen_spawn_posix",
 ]
 PR_SET_CHILD_SUBREAPER = 36

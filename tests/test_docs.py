@@ -20,10 +20,12 @@ from django.core.management import BaseCommand, load_command_class
 from django.dispatch import Signal
 
 import django_bgtasks
-from django_bgtasks import Worker, conf, options, registry, selection, signals, testing, timetable
+from django_bgtasks import Worker, conf, options, registry, signals, testing
 from django_bgtasks.api import urls as api_urls
 from django_bgtasks.context import TaskContext
 from django_bgtasks.middleware import Middleware
+from django_bgtasks.presentation import filters
+from django_bgtasks.scheduling import timetable
 from django_bgtasks.status import ScheduleStatus, Status
 from django_bgtasks.worker.pollers import PollerOptions
 from tests import manual
@@ -202,7 +204,7 @@ REFERENCE = {
     "monitoring": signal_names,
     "worker": lambda: own_flags("run_bgtasks"),
     "command-line": lambda: own_flags("bgtasks"),
-    "rest-api": lambda: [*options.USING, *selection.FILTERS, *timetable.RULES],
+    "rest-api": lambda: [*options.USING, *filters.FILTERS, *timetable.RULES],
 }
 
 

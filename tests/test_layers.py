@@ -1,10 +1,13 @@
 """Imports point down the layers, never up and never in a circle, inside functions too."""
 
 import ast
+import subprocess
+import sys
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
+import django
 import pytest
 
 from tests.processes import ROOT
@@ -17,45 +20,46 @@ PACKAGE = "django_bgtasks"
 LAYERS = {
     "ways in": """
         admin api management backend testing urls progress templatetags apps checks otel prometheus
-        sqlite
     """,
-    "shared by the ways in": "records selection",
+    "shared by the ways in": "presentation",
     "public names": "__init__",
     "processes": "worker",
-    "task authors": "decorator methods wrapper context queues",
-    "rows": "models migrations",
+    "task authors": "task context",
     "status changes": "store",
+    "rows": "models migrations",
+    "databases": "db",
     "no database, no threads": """
-        arguments backoff calls codec conf cron declarations definition durations exceptions job
-        keys masking middleware options registry signals status times timetable wording
-        callables origins
+        codec conf exceptions middleware options registry scheduling signals status
     """,
 }
+# The only way back up: a model's method may import the store.
+WAY_BACK = ("models", "store")
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS.values()) for part in parts.split()}
 MODULES = {path.relative_to(ROOT): path.read_text() for path in (ROOT / PACKAGE).rglob("*.py")}
 PARTS = {path.with_suffix("").parts[1] for path in MODULES}
 
 
-def imported_names(node, package):
-    """Yield the dotted name of everything imported, except under `if TYPE_CHECKING`."""
+def imported_names(node, package, in_function=False):
+    """Yield each dotted name that is imported at run time, and whether a function imports it."""
     children = ast.iter_child_nodes(node)
     if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
+        yield from ((alias.name, in_function) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         module = resolve_name("." * node.level + (node.module or ""), package)
-        yield from (f"{module}.{alias.name}" for alias in node.names)
+        yield from ((f"{module}.{alias.name}", in_function) for alias in node.names)
     elif isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
         children = node.orelse
     for child in children:
-        yield from imported_names(child, package)
+        yield from imported_names(child, package, in_function or isinstance(node, ast.FunctionDef))
 
 
 def upward_imports(module_parts, source):
-    own_depth = DEPTH[module_parts[1]]
-    for name in imported_names(ast.parse(source), ".".join(module_parts[:-1])):
+    own = module_parts[1]
+    for name, in_function in imported_names(ast.parse(source), ".".join(module_parts[:-1])):
         top, part, *_ = [*name.split("."), "__init__"]
-        if top == PACKAGE and DEPTH[part if part in PARTS else "__init__"] < own_depth:
-            yield name
+        if top == PACKAGE and DEPTH[part if part in PARTS else "__init__"] < DEPTH[own]:
+            if not (in_function and (own, part) == WAY_BACK):
+                yield name
 
 
 def circle_in(modules):
@@ -68,7 +72,8 @@ def circle_in(modules):
         names[path]: {
             # What `from a import b` takes is either the module a.b, or a name in a.
             name if name in known else name.rpartition(".")[0]
-            for name in imported_names(ast.parse(source), ".".join(path.parts[:-1]))
+            for name, in_function in imported_names(ast.parse(source), ".".join(path.parts[:-1]))
+            if not (in_function and (path.parts[1], *name.split(".")[1:2]) == WAY_BACK)
         }
         for path, source in modules.items()
     }
@@ -103,11 +108,38 @@ def test_no_import_points_up():
         ("def later():\n    from ..models import Task", True),
         ("if TYPE_CHECKING:\n    from django_bgtasks.models import Task", False),
         ("from django_bgtasks import codec", False),
-        ("from . import claims", False),
+        ("from . import clock", False),
     ],
 )
 def test_the_check_sees_each_way_to_import(source, points_up):
-    assert any(upward_imports((PACKAGE, "store", "rows"), source)) == points_up
+    assert any(upward_imports((PACKAGE, "db", "sql"), source)) == points_up
+
+
+@pytest.mark.parametrize(
+    ("source", "points_up"),
+    [
+        ("def retry(self):\n    from django_bgtasks.store import actions", False),
+        ("from django_bgtasks.store import actions", True),
+        ("def retry(self):\n    from django_bgtasks.worker import loop", True),
+    ],
+)
+def test_a_model_reaches_only_the_store_and_only_from_a_method(source, points_up):
+    assert any(upward_imports((PACKAGE, "models", "task"), source)) == points_up
+
+
+def test_the_top_level_stays_small():
+    assert len([path for path in MODULES if len(path.parts) == 2]) <= 15
+
+
+@pytest.mark.parametrize(
+    "module", ["exceptions", "middleware", "otel", "prometheus", "signals", "testing", "backend"]
+)
+def test_public_names_can_be_imported_before_the_apps_are_loaded(module):
+    if module == "backend" and django.VERSION < (6,):
+        pytest.skip("`django.tasks` needs Django 6.")
+    code = f"from {PACKAGE} import *; import {PACKAGE}.{module}"
+
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_no_imports_go_in_a_circle():

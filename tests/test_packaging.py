@@ -135,7 +135,7 @@ def test_a_missing_extra_is_named(manage_new_project):
 def test_the_package_imports_before_django_is_set_up(bare_python):
     modules = bare_python("-c", "import sys, django_bgtasks; print(*sys.modules)").split()
 
-    assert "django_bgtasks.decorator" in modules
+    assert "django_bgtasks.task.decorator" in modules
     assert "django_bgtasks.models" not in modules
 
 

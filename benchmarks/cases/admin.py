@@ -13,7 +13,7 @@ from benchmarks.case import case, growing
 from benchmarks.copies import settle
 from django_bgtasks.models import Tally, Task
 from django_bgtasks.status import Status
-from django_bgtasks.store import tallies
+from django_bgtasks.store import stats
 
 ROOT = "/admin/django_bgtasks/"
 SETTINGS = "benchmarks.project.admin_settings"
@@ -61,7 +61,7 @@ def fill(size):
         for minutes in [*range(120), *range(120, 7 * 24 * 60, 60)]
         for number in range(NAMES)
     )
-    while tallies.merge():
+    while stats.merge():
         pass
     settle()
 

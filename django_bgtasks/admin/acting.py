@@ -8,11 +8,11 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_bgtasks import wording
 from django_bgtasks.admin import actions
 from django_bgtasks.admin.actions import ACTIONS, Action, Target
 from django_bgtasks.admin.base import PageAdmin
 from django_bgtasks.models import Task
+from django_bgtasks.presentation import formatting
 from django_bgtasks.status import Status
 
 _LISTED = 10
@@ -52,7 +52,7 @@ def _ask(
     return admin.render(
         request,
         "confirm",
-        title=question % {"action": action.label, "count": wording.number(count)},
+        title=question % {"action": action.label, "count": formatting.number(count)},
         action=action,
         filters=target.filters,
         tasks=list(tasks.only("name", "title", "status")[:_LISTED]),
@@ -94,7 +94,7 @@ def _apply(request: HttpRequest, action: Action, tasks: QuerySet[Task]) -> int:
         kind = next(iter(error.args[1]))._meta.verbose_name
         messages.error(request, _("Deleting stopped at a task that a “%s” refers to.") % kind)
     if count := sum(batches):
-        messages.success(request, action.report % {"n": count, "count": wording.number(count)})
+        messages.success(request, action.report % {"n": count, "count": formatting.number(count)})
     return count
 
 

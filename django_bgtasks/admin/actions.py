@@ -10,11 +10,14 @@ from django.http import QueryDict
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
-from django_bgtasks import options, selection, times
+from django_bgtasks import options
 from django_bgtasks.admin.access import Access
 from django_bgtasks.models import Task
+from django_bgtasks.presentation import filters
+from django_bgtasks.scheduling import times
 from django_bgtasks.status import Status, status_in
-from django_bgtasks.store import browse, control
+from django_bgtasks.store import actions
+from django_bgtasks.store.reports import listing
 
 # One click changes no more than this, so that the request ends in seconds.
 MOST_AT_ONCE = 200_000
@@ -25,7 +28,7 @@ class Action(NamedTuple):
     label: Any
     permission: str
     statuses: tuple[Status, ...]
-    apply: Callable[[QuerySet[Task], control.OnBatch], int]
+    apply: Callable[[QuerySet[Task], actions.OnBatch], int]
     # For the admin's log.
     past: str
     # Takes the number as `n`, and its text as `count`.
@@ -42,8 +45,8 @@ ACTIONS = {
             "retry",
             _("Retry"),
             "retry_task",
-            control.RETRYABLE,
-            control.retry,
+            actions.RETRYABLE,
+            actions.retry,
             "Retried",
             ngettext_lazy("Retried %(count)s task.", "Retried %(count)s tasks.", "n"),
         ),
@@ -52,7 +55,7 @@ ACTIONS = {
             _("Run now"),
             "retry_task",
             (Status.SCHEDULED,),
-            control.run_now,
+            actions.run_now,
             "Made due",
             ngettext_lazy("%(count)s task is due now.", "%(count)s tasks are due now.", "n"),
             _("They will stop waiting for their time. Limits still hold."),
@@ -61,8 +64,8 @@ ACTIONS = {
             "cancel",
             _("Cancel"),
             "cancel_task",
-            control.CANCELLABLE,
-            control.cancel,
+            actions.CANCELLABLE,
+            actions.cancel,
             "Cancelled",
             ngettext_lazy("Cancelled %(count)s task.", "Cancelled %(count)s tasks.", "n"),
             _("Tasks that depend on them are cancelled too. Running ones are asked to stop."),
@@ -71,8 +74,8 @@ ACTIONS = {
             "delete",
             _("Delete"),
             "delete_task",
-            control.DELETABLE,
-            control.delete,
+            actions.DELETABLE,
+            actions.delete,
             "Deleted",
             ngettext_lazy("Deleted %(count)s task.", "Deleted %(count)s tasks.", "n"),
             _(
@@ -117,14 +120,14 @@ class Target(NamedTuple):
         assert isinstance(as_of, datetime)
         was_ended, is_open = Q(finished_at__lte=as_of), Q(finished_at=None)
         if "all" in data:
-            filters = QueryDict(data.get("filters", "")).dict()
-            tasks = browse.matching(selection.filters(filters, "The list"))
-            return cls(tasks.filter(was_ended | is_open, created_at__lte=as_of), None, filters)
+            given = QueryDict(data.get("filters", "")).dict()
+            tasks = listing.matching(filters.read(given, "The list"))
+            return cls(tasks.filter(was_ended | is_open, created_at__lte=as_of), None, given)
         ended: list[int] = []
         unended: list[int] = []
         for text in data.getlist("task"):
             number, _colon, mark = text.partition(":")
-            (ended if mark else unended).append(selection.row_id(number, "A task's id"))
+            (ended if mark else unended).append(filters.row_id(number, "A task's id"))
         unchanged = (Q(pk__in=ended) & was_ended) | (Q(pk__in=unended) & is_open)
         return cls(Task.objects.filter(unchanged), sorted({*ended, *unended}), {})
 

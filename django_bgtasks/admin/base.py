@@ -15,7 +15,7 @@ from django.urls import URLPattern, path, reverse_lazy
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from django_bgtasks.admin.access import APP_LABEL, Access
-from django_bgtasks.store import clock
+from django_bgtasks.db import clock
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from django.utils import dateformat, timezone
 from django.utils.translation import gettext as _
 
-from django_bgtasks import wording
-from django_bgtasks.store.tallies import HOUR, Counts
-from django_bgtasks.store.trends import Span
+from django_bgtasks.presentation import formatting
+from django_bgtasks.store.reports.trends import Span
+from django_bgtasks.store.stats import HOUR, Counts
 
 HEIGHT = 100
 _THINNEST_BAR = 1.5
@@ -49,9 +49,9 @@ def charts(span: Span, steps: list[tuple[datetime, Counts]]) -> list[Chart]:
     retried = Series("scheduled", _("retried"), lambda counts: counts.retried)
     waited = Series("running", _("on average"), lambda counts: counts.mean_wait)
     return [
-        _chart(_("Throughput"), [succeeded], wording.number, span, steps),
-        _chart(_("Failures"), [failed, retried], wording.number, span, steps),
-        _chart(_("Waiting time"), [waited], wording.duration, span, steps),
+        _chart(_("Throughput"), [succeeded], formatting.number, span, steps),
+        _chart(_("Failures"), [failed, retried], formatting.number, span, steps),
+        _chart(_("Waiting time"), [waited], formatting.duration, span, steps),
     ]
 
 

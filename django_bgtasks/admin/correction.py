@@ -7,12 +7,14 @@ import msgspec
 from django import forms
 from django.utils.translation import gettext as _
 
-from django_bgtasks import arguments, codec, masking, registry
-from django_bgtasks.calls import Terms
+from django_bgtasks import codec, registry
+from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.codec.tags import TAG
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
-from django_bgtasks.store import limits
+from django_bgtasks.presentation import arguments, masking
+from django_bgtasks.store.blocking import limits
+from django_bgtasks.store.calls import StoredOptions
 
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _ONE_LINE = 72
@@ -34,7 +36,7 @@ class ArgumentField(forms.CharField):
 
     def clean(self, value: Any) -> Any:
         text = _as_typed(super().clean(value))
-        if text == self.initial or text == masking.MASK:
+        if text == self.initial or text == MASK:
             return self.value
         try:
             return self._read(text) if text else _OMITTED
@@ -43,12 +45,12 @@ class ArgumentField(forms.CharField):
 
     def _read(self, text: str) -> Any:
         is_json = text.startswith(("[", "{", '"'))
-        if self.parameter and masking.MASK not in text and f'"{TAG}"' not in text:
+        if self.parameter and MASK not in text and f'"{TAG}"' not in text:
             return self.parameter.from_json(text) if is_json else self.parameter.from_word(text)
         try:
             arguments.load(text)
         except ValueError:
-            if is_json or masking.MASK in text:
+            if is_json or MASK in text:
                 raise
             return text
         edited = codec.decode(text, fetch=False)
@@ -108,7 +110,7 @@ class CorrectionForm(forms.Form):
         args, kwargs = codec.decode_call(payload)
         # A task that is retried has no unique key.
         function = self.definition.task.using(unique=False)
-        if (template := Terms.decode(self.task.terms).limit_key) is not None:
+        if (template := StoredOptions.decode(self.task.terms).limit_key) is not None:
             try:
                 function = function.using(limit_key=template)
             except InvalidOption:

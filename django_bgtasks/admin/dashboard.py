@@ -7,9 +7,11 @@ from django.utils.translation import gettext as _
 
 from django_bgtasks.admin import charts
 from django_bgtasks.admin.access import Access
+from django_bgtasks.db import clock
+from django_bgtasks.models import Schedule
 from django_bgtasks.status import ScheduleStatus, Status
-from django_bgtasks.store import clock, overview, tables, trends
-from django_bgtasks.store.overview import Count, QueueState
+from django_bgtasks.store.reports import overview, trends
+from django_bgtasks.store.reports.overview import Count, QueueState
 
 # The overview refreshes itself, so it counts less far than the pages that it links to.
 _COUNT_CAP = 20_000
@@ -61,7 +63,7 @@ def _total(queues: list[QueueState], status: Status) -> Count:
 
 
 def _schedules() -> dict[str, Any]:
-    schedules = tables.schedules().defer("payload", "call")
+    schedules = Schedule.rows.defer("payload", "call")
     wanted = schedules.filter(is_dormant=False).exclude(status=ScheduleStatus.OFF)
     return {
         "upcoming": list(schedules.exclude(next_run_at=None).order_by("next_run_at")[:_ROWS]),

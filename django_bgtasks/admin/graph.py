@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from django_bgtasks.models import Task
-from django_bgtasks.store.lineage import Lineage
+from django_bgtasks.store.reports.lineage import Lineage
 
 BOX_WIDTH, BOX_HEIGHT = 168, 46
 _COLUMN, _ROW, _MARGIN = BOX_WIDTH + 44, BOX_HEIGHT + 12, 2

@@ -10,7 +10,8 @@ from django.views.decorators.http import require_POST
 from django_bgtasks import options
 from django_bgtasks.admin.base import PageAdmin, View
 from django_bgtasks.admin.dashboard import by_urgency
-from django_bgtasks.store import overview, queues
+from django_bgtasks.store import queues
+from django_bgtasks.store.reports import overview
 
 _PAGE_SIZE = 50
 

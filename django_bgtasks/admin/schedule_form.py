@@ -10,11 +10,14 @@ from django.core.exceptions import ValidationError
 from django.utils.dateparse import parse_datetime
 from django.utils.translation import gettext_lazy as _
 
-from django_bgtasks import arguments, codec, masking, registry, times, timetable
+from django_bgtasks import codec, registry
+from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.codec.tags import TAG
+from django_bgtasks.db import clock
 from django_bgtasks.exceptions import InvalidOption, Undecodable
 from django_bgtasks.models import Schedule
-from django_bgtasks.store import clock
+from django_bgtasks.presentation import arguments, masking
+from django_bgtasks.scheduling import times, timetable
 
 if TYPE_CHECKING:
     _ModelForm = forms.ModelForm[Schedule]
@@ -126,7 +129,7 @@ class ScheduleForm(_ModelForm):
         row.args, row.kwargs = arguments.from_json(definition, **texts, read=_read_argument)
 
     def _unmasked(self, name: str, text: str) -> str:
-        if masking.MASK not in text:
+        if MASK not in text:
             return text
         try:
             arguments.load(text)

@@ -19,16 +19,17 @@ from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
-from django_bgtasks import masking, wording
 from django_bgtasks.admin.access import APP_LABEL, Access, page_url
 from django_bgtasks.admin.base import View
 from django_bgtasks.admin.schedule_form import TIMING, ScheduleForm
+from django_bgtasks.db import clock
+from django_bgtasks.db.sql import among, batches
+from django_bgtasks.db.transactions import write_transaction
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Schedule, Task
+from django_bgtasks.presentation import formatting, masking
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import browse, clock
-from django_bgtasks.store.sql import among, batches
-from django_bgtasks.store.transactions import write_transaction
+from django_bgtasks.store.reports import listing
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Schedule]
@@ -71,7 +72,7 @@ class ScheduleAdmin(_ModelAdmin):
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         """Each word, or phrase in double quotes, must be found. Case matters on no database."""
         for phrase, word in re.findall(r'"([^"]+)"|(\S+)', search_term):
-            queryset = queryset.filter(browse.containing(phrase or word, self.search_fields))
+            queryset = queryset.filter(listing.containing(phrase or word, self.search_fields))
         return queryset, False
 
     def get_urls(self) -> list[URLPattern]:
@@ -174,7 +175,7 @@ class ScheduleAdmin(_ModelAdmin):
         if row.next_run_at is None:
             return None
         due = clock.aware(row.next_run_at)
-        return wording.relative(due.timestamp() - time.time())
+        return formatting.relative(due.timestamp() - time.time())
 
     @admin.display(description=_("task"), ordering="task_name")
     def task(self, row: Schedule) -> str:
@@ -195,7 +196,7 @@ class ScheduleAdmin(_ModelAdmin):
             shown = masking.arguments(row.task_name, row.payload)
         except Undecodable as error:
             return str(error)
-        pairs = ((name, wording.value(value)) for name, value in shown)
+        pairs = ((name, formatting.value(value)) for name, value in shown)
         return format_html_join("", "<div><code>{} = {}</code></div>", pairs) or "-"
 
     def _act(self, request: HttpRequest, action: str, queryset: Any) -> None:
@@ -231,7 +232,7 @@ def _outlook(row: Schedule, runs: list[datetime]) -> dict[str, Any]:
             (
                 format_date(run, "D j M Y, H:i:s"),
                 run.tzname(),
-                wording.relative((run - now).total_seconds()),
+                formatting.relative((run - now).total_seconds()),
             )
             for run in runs
         ],

@@ -6,13 +6,15 @@ from django.utils.decorators import method_decorator
 from django.utils.translation import gettext as _
 from django.views.decorators.http import require_POST
 
-from django_bgtasks import codec, selection
-from django_bgtasks.admin import acting, listing, story
+from django_bgtasks import codec
+from django_bgtasks.admin import acting, task_list, timeline
 from django_bgtasks.admin.base import PageAdmin, View
 from django_bgtasks.admin.correction import CorrectionForm
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Task
-from django_bgtasks.store import control, overview
+from django_bgtasks.presentation import filters
+from django_bgtasks.store import actions
+from django_bgtasks.store.reports import overview
 
 _FAILURE_GROUPS = 100
 
@@ -30,7 +32,7 @@ class TaskAdmin(PageAdmin):
         ]
 
     def list_view(self, request: HttpRequest) -> HttpResponse:
-        page = listing.context(self.access(request), request.GET)
+        page = task_list.context(self.access(request), request.GET)
         return self.render(request, "task_list", title=_("Tasks"), **page)
 
     def failures_view(self, request: HttpRequest) -> HttpResponse:
@@ -50,7 +52,7 @@ class TaskAdmin(PageAdmin):
     def task_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         if (task := _find(object_id)) is None:
             return self._gone(request, object_id)
-        page = story.context(self.access(request), task)
+        page = timeline.context(self.access(request), task)
         return self.render(request, "task", title=str(task), **page)
 
     def correct_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -62,7 +64,7 @@ class TaskAdmin(PageAdmin):
         stale = _("Nothing was changed: the task has moved on since that page was made.")
         version = codec.fingerprint([task.pk, task.attempts, str(task.finished_at)])
         is_post = request.method == "POST"
-        if task.status not in control.RETRYABLE or (
+        if task.status not in actions.RETRYABLE or (
             is_post and request.POST.get("seen") != version
         ):
             messages.warning(request, stale)
@@ -75,7 +77,7 @@ class TaskAdmin(PageAdmin):
         if not form.is_valid():
             title = _("Correct the arguments")
             return self.render(request, "correct", title=title, task=task, form=form, seen=version)
-        if control.retry_with(task.pk, **form.cleaned_data):
+        if actions.retry_with(task.pk, **form.cleaned_data):
             names = ", ".join(form.edited())
             logged = f"Corrected {names} and retried." if names else "Retried."
             self.log(request, [(task.pk, str(task))], logged)
@@ -94,7 +96,7 @@ class TaskAdmin(PageAdmin):
 
 def _find(object_id: str) -> Task | None:
     try:
-        task_id = selection.row_id(object_id, "id")
+        task_id = filters.row_id(object_id, "id")
     except ValueError:
         return None
     task: Task | None = Task.objects.filter(pk=task_id).first()

@@ -4,7 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
 from django_bgtasks.admin.base import PageAdmin, View
-from django_bgtasks.store import overview
+from django_bgtasks.store.reports import overview
 
 
 class WorkerAdmin(PageAdmin):

@@ -16,11 +16,11 @@ from rest_framework.settings import api_settings
 from rest_framework.views import exception_handler
 from rest_framework.viewsets import GenericViewSet
 
-from django_bgtasks import selection
 from django_bgtasks.api import parsers
 from django_bgtasks.api.fields import by_field, refusal
 from django_bgtasks.conf import settings
 from django_bgtasks.exceptions import InvalidOption
+from django_bgtasks.presentation import filters
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class BaseViewSet(GenericViewSet[Any]):
 
     def initial(self, request: Request, *args: object, **kwargs: object) -> None:
         # The size comes before the login, whose CSRF check reads the body.
-        size = selection.number(str(request.META.get("CONTENT_LENGTH", "")))
+        size = filters.number(str(request.META.get("CONTENT_LENGTH", "")))
         # This leaves room for JSON's spaces and escapes, and for the fields beside the arguments.
         limit = 3 * settings.MAX_PAYLOAD + 100_000
         if isinstance(size, int) and size > limit:

@@ -9,8 +9,9 @@ from rest_framework.pagination import Cursor, CursorPagination
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from django_bgtasks import options, selection
-from django_bgtasks.store import sorting
+from django_bgtasks import options
+from django_bgtasks.presentation import filters
+from django_bgtasks.store.reports import sorting
 
 
 class Pagination(CursorPagination):
@@ -52,13 +53,13 @@ class TaskPagination(Pagination):
 
     def paginate_queryset(self, queryset: object, request: Request, view: Any = None) -> Any:
         self.base_url = request.build_absolute_uri()
-        filters = selection.cleaned_filters(view.query)
+        wanted = filters.cleaned_filters(view.query)
         ordering, size = view.query["ordering"], view.query["page_size"]
         if ordering.removeprefix("-") in sorting.SORTED_IN_MEMORY:
             self.position_pattern = r"-?[0-9]{1,30}_([0-9]{1,19})"
         cursor = self.decode_cursor(request)
         after = tuple(map(int, str(cursor.position).split("_"))) if cursor else ()
-        tasks, last = sorting.page(filters, ordering, after, size)
+        tasks, last = sorting.page(wanted, ordering, after, size)
         self.last: Any = "_".join(map(str, last))
         return tasks
 

@@ -7,7 +7,7 @@ from rest_framework import exceptions, parsers, renderers
 from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.request import Request
 
-from django_bgtasks import arguments
+from django_bgtasks.presentation import arguments
 
 
 class JSONParser(parsers.JSONParser):

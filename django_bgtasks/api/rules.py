@@ -5,12 +5,14 @@ from collections.abc import Mapping
 
 import msgspec
 
-from django_bgtasks import arguments, options, registry, selection, timetable
-from django_bgtasks.definition import Definition
+from django_bgtasks import options, registry
+from django_bgtasks.presentation import arguments, filters
+from django_bgtasks.scheduling import timetable
+from django_bgtasks.task.definition import Definition
 
 
 def page_size(value: object, what: str) -> object:
-    return options.whole_number(1, 1000)(selection.number(value), what)
+    return options.whole_number(1, 1000)(filters.number(value), what)
 
 
 def marked_tasks() -> dict[str, Definition]:
@@ -36,7 +38,7 @@ def option(value: object, name: str) -> object:
         raise ValueError("depends_on must be a list of task ids.")
     if value is None or name not in options.USING:
         return value
-    return options.USING[name](selection.using_options({name: value})[name], name)
+    return options.USING[name](filters.using_options({name: value})[name], name)
 
 
 def without_nulls(using: Mapping[str, object]) -> dict[str, object]:
@@ -51,7 +53,7 @@ def argument_texts(text: msgspec.Raw, name: str) -> object:
 
 def task_status(value: object, what: str) -> str:
     try:
-        [status] = selection.statuses(value if isinstance(value, str) else "", what)
+        [status] = filters.statuses(value if isinstance(value, str) else "", what)
     except ValueError:
         raise ValueError('Send "cancelled" to cancel, or "ready" to retry.') from None
     return status
@@ -60,4 +62,4 @@ def task_status(value: object, what: str) -> str:
 def schedule_field(value: object, name: str) -> object:
     if name == "options" and isinstance(value, dict):
         value = without_nulls({key: option(each, key) for key, each in value.items()})
-    return timetable.clean_field(name, selection.number(value) if name == "max_runs" else value)
+    return timetable.clean_field(name, filters.number(value) if name == "max_runs" else value)

@@ -15,10 +15,11 @@ from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.settings import SPECTACULAR_DEFAULTS, patched_settings
 from drf_spectacular.utils import OpenApiParameter, OpenApiResponse
 
-from django_bgtasks import options, records
+from django_bgtasks import options
 from django_bgtasks.api import task_schemas
 from django_bgtasks.api.base import BaseViewSet
 from django_bgtasks.api.task_schemas import REF_TEMPLATE, Schema, ref
+from django_bgtasks.presentation import serializers
 
 # For each action: its operation id, its status on success, and its other statuses.
 _ACTIONS = {
@@ -31,11 +32,11 @@ _ACTIONS = {
 }
 _SUMMARIES = {"create_task": "Enqueue a task", "change_task": "Cancel or retry"}
 _RECORDS = [
-    records.TaskSummary,
-    records.TaskDetail,
-    records.Schedule,
-    records.Queue,
-    records.Worker,
+    serializers.TaskSummary,
+    serializers.TaskDetail,
+    serializers.Schedule,
+    serializers.Queue,
+    serializers.Worker,
 ]
 _TEXT = {"type": "string"}
 _ERRORS = {

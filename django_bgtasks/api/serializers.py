@@ -8,15 +8,19 @@ import msgspec
 from django.core.exceptions import ValidationError as DjangoValidationError
 from django.db import IntegrityError
 
-from django_bgtasks import arguments, codec, masking, options, records, selection, timetable
+from django_bgtasks import codec, options
 from django_bgtasks.api import fields, rules
 from django_bgtasks.api.fields import Errors, QuerySerializer, RuleField, StrictSerializer, Values
 from django_bgtasks.api.parsers import parsed
-from django_bgtasks.definition import Definition
+from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.exceptions import InvalidOption, Undecodable, Unstorable
 from django_bgtasks.models import Schedule, Task
+from django_bgtasks.presentation import arguments, filters, masking, serializers
+from django_bgtasks.scheduling import timetable
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import enqueuing, sorting, tables
+from django_bgtasks.store import enqueue
+from django_bgtasks.store.reports import sorting
+from django_bgtasks.task.definition import Definition
 
 _NO_ARGUMENTS = {"args": msgspec.Raw(b"[]"), "kwargs": msgspec.Raw(b"{}")}
 _TIME = "ISO 8601, in the project's zone if it has no offset."
@@ -50,8 +54,7 @@ class TaskQuerySerializer(PageQuerySerializer):
 
     def get_fields(self) -> Values:
         return super().get_fields() | {
-            name: RuleField(rule, "string", text)
-            for name, (rule, text) in selection.FILTERS.items()
+            name: RuleField(rule, "string", text) for name, (rule, text) in filters.FILTERS.items()
         }
 
 
@@ -74,7 +77,7 @@ class NewTaskSerializer(StrictSerializer):
     def get_fields(self) -> Values:
         return super().get_fields() | {
             name: RuleField(rules.option, f"{each.json_types} null", each.help)
-            for name, each in selection.OPTION_HELP.items()
+            for name, each in filters.OPTION_HELP.items()
         }
 
     def check_together(self, values: Values, errors: Errors) -> None:
@@ -94,13 +97,13 @@ class NewTaskSerializer(StrictSerializer):
     def create(self, validated_data: Values) -> Task:
         args, kwargs = validated_data["args"], validated_data["kwargs"]
         self.call = validated_data["task"].prepare(*args, **kwargs)
-        return enqueuing.enqueue(self.call)
+        return enqueue.enqueue(self.call)
 
 
 class TaskChangeSerializer(StrictSerializer):
     """The status that a task should have."""
 
-    ignored = records.TaskDetail.__struct_fields__
+    ignored = serializers.TaskDetail.__struct_fields__
     status = RuleField(rules.task_status, "string", "Cancel or retry.", enum=["cancelled", "ready"])
 
 
@@ -113,7 +116,7 @@ class QueueChangeSerializer(StrictSerializer):
 class NewScheduleSerializer(StrictSerializer):
     """A whole schedule. It needs one of `cron`, `every` and `at`."""
 
-    ignored = records.Schedule.__struct_fields__
+    ignored = serializers.Schedule.__struct_fields__
     name = RuleField(rules.schedule_field, "string", "No two schedules share it.", required=True)
     task_name = RuleField(rules.marked_task, "string", "The task's name.", required=True)
     args = RuleField(rules.argument_texts, "array", "Positional arguments.")
@@ -137,7 +140,7 @@ class NewScheduleSerializer(StrictSerializer):
     def to_internal_value(self, data: Mapping[str, object]) -> Values:
         self.row = self.instance or Schedule()
         given = self.assumed(data) | dict(data.items())
-        shown = msgspec.to_builtins(records.schedule(self.row)) if self.instance else {}
+        shown = msgspec.to_builtins(serializers.schedule(self.row)) if self.instance else {}
         if given.get("task_name", self.row.task_name) != self.row.task_name:
             shown = {name: shown[name] for name in shown if name not in _NO_ARGUMENTS}
         # What comes back as it was fetched is no edit, even if it could not be set anew.
@@ -150,7 +153,7 @@ class NewScheduleSerializer(StrictSerializer):
         if values.keys() <= {"status"}:
             return  # Any schedule can be switched. All else decides what runs, or when.
         if "name" in values:
-            if tables.schedules().filter(name=values["name"]).exclude(pk=self.row.pk).exists():
+            if Schedule.rows.filter(name=values["name"]).exclude(pk=self.row.pk).exists():
                 errors["name"] = [_NAME_TAKEN]
         if "task_name" not in errors:
             self._check_call(values, errors)
@@ -176,9 +179,9 @@ class NewScheduleSerializer(StrictSerializer):
         elif edited:
             with suppress(Undecodable):
                 stored = codec.decode_call(self.row.payload, fetch=False)
-                call["args"], call["kwargs"] = records.plain(stored)
+                call["args"], call["kwargs"] = serializers.plain(stored)
         for name in edited & values.keys():
-            if masking.MASK.encode() in (text := msgspec.json.encode(values[name])):
+            if MASK.encode() in (text := msgspec.json.encode(values[name])):
                 try:
                     values[name] = masking.unmask(arguments.load(text), call[name])
                 except ValueError as error:

@@ -11,9 +11,9 @@ from typing import Any, get_origin
 import msgspec
 from django.db.models import Model
 
-from django_bgtasks import arguments
 from django_bgtasks.api.rules import marked_tasks
-from django_bgtasks.definition import Definition
+from django_bgtasks.presentation import arguments
+from django_bgtasks.task.definition import Definition
 
 Schema = dict[str, Any]
 
@@ -37,7 +37,7 @@ def ref(name: str) -> Schema:
 
 
 def add_to(document: Schema) -> None:
-    """Turn `NewTask` and `NewSchedule` into a choice of one schema for each marked task."""
+    """QueueCursor `NewTask` and `NewSchedule` into a choice of one schema for each marked task."""
     schemas = document["components"]["schemas"]
     general = {body: schemas[body] for body in _NAME_FIELDS}
     examples: dict[str, Schema] = {body: {} for body in _NAME_FIELDS}

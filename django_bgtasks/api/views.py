@@ -10,22 +10,25 @@ from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from django_bgtasks import options, records, selection
+from django_bgtasks import options
 from django_bgtasks.api import etags, serializers
 from django_bgtasks.api.base import BaseViewSet, HTTPError
 from django_bgtasks.api.fields import QuerySerializer, StrictSerializer
 from django_bgtasks.api.pagination import Pagination, TaskPagination
 from django_bgtasks.api.parsers import parsed
 from django_bgtasks.api.schema import ResourceSchema
+from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Schedule, Task
+from django_bgtasks.presentation import filters
+from django_bgtasks.presentation import serializers as responses
 from django_bgtasks.status import Status
-from django_bgtasks.store import browse, control, overview, queues, tables
-from django_bgtasks.store.transactions import locking, transactional
+from django_bgtasks.store import actions, queues
+from django_bgtasks.store.reports import listing, overview
 
 # For each status that can be asked for: its permission, the change, and the statuses it applies to.
 _CHANGES = {
-    Status.CANCELLED: ("cancel_task", control.cancel, control.CANCELLABLE),
-    Status.READY: ("retry_task", control.retry, control.RETRYABLE),
+    Status.CANCELLED: ("cancel_task", actions.cancel, actions.CANCELLABLE),
+    Status.READY: ("retry_task", actions.retry, actions.RETRYABLE),
 }
 
 
@@ -72,7 +75,7 @@ class RowViewSet(ResourceViewSet):
         """Return the row. With `lock`, also hold its lock and check `If-Match`."""
         rows = locking(self.get_queryset(), skip_locked=False) if lock else self.get_queryset()
         try:
-            row = rows.get(pk=selection.row_id(self.kwargs["id"], "id"))
+            row = rows.get(pk=filters.row_id(self.kwargs["id"], "id"))
         except (ValueError, rows.model.DoesNotExist):
             raise NotFound(f"There is no such {self.basename}.") from None
         if lock and "If-Match" in self.request.headers:
@@ -95,13 +98,13 @@ class TaskViewSet(RowViewSet):
         "partial_update": serializers.TaskChangeSerializer,
     }
     pagination_class = TaskPagination
-    to_record = records.detail
+    to_record = responses.detail
 
     def get_queryset(self) -> QuerySet[Task]:
-        return tables.tasks()
+        return Task.rows.all()
 
-    def page(self) -> Sequence[records.TaskSummary]:
-        return [records.summary(task) for task in self.paginate_queryset(tables.tasks()) or ()]
+    def page(self) -> Sequence[responses.TaskSummary]:
+        return [responses.summary(task) for task in self.paginate_queryset(Task.rows.all()) or ()]
 
     def create(self, request: Request) -> Response:
         response = super().create(request)
@@ -125,13 +128,13 @@ class TaskViewSet(RowViewSet):
         task = self.get_object(lock=True)
         # A client may send back the whole task that it fetched.
         if others := [name for name in body if name not in {"status", *etags.VOLATILE}]:
-            shown = msgspec.to_builtins(records.detail(task))
+            shown = msgspec.to_builtins(responses.detail(task))
             if edited := [name for name in others if parsed(body[name], name) != shown[name]]:
                 raise HTTPError(409, f"Only the status can be changed, not {', '.join(edited)}.")
         if wanted not in (None, task.status):
             if change is None or task.status not in possible:
                 raise HTTPError(409, f"A task that is {task.status} cannot be made {wanted}.")
-            change(tables.tasks().filter(pk=task.pk))
+            change(Task.rows.filter(pk=task.pk))
         return self.retrieve(self.request, task.pk)
 
 
@@ -152,17 +155,17 @@ class ScheduleViewSet(RowViewSet):
         "update": serializers.NewScheduleSerializer,
         "partial_update": serializers.ScheduleChangeSerializer,
     }
-    to_record = records.schedule
+    to_record = responses.schedule
 
     def get_queryset(self) -> QuerySet[Schedule]:
-        return tables.schedules()
+        return Schedule.rows.all()
 
-    def page(self) -> Sequence[records.Schedule]:
+    def page(self) -> Sequence[responses.Schedule]:
         exact = {k: v for k, v in self.query.items() if k in ("name", "task_name", "status")}
-        rows = tables.schedules().filter(**exact)
+        rows = Schedule.rows.filter(**exact)
         if "search" in self.query:
-            rows = rows.filter(browse.containing(self.query["search"], ["name"]))
-        return [records.schedule(row) for row in self.paginate_queryset(rows) or ()]
+            rows = rows.filter(listing.containing(self.query["search"], ["name"]))
+        return [responses.schedule(row) for row in self.paginate_queryset(rows) or ()]
 
     def update(self, request: Request, id: str) -> Response:
         # The body is read first, so that a slow client holds no lock.
@@ -171,7 +174,7 @@ class ScheduleViewSet(RowViewSet):
     partial_update = update
 
     @transactional
-    def _save(self, data: object) -> tuple[records.Schedule, str]:
+    def _save(self, data: object) -> tuple[responses.Schedule, str]:
         return self.with_etag(self.validate(data, self.get_object(lock=True)).save())
 
     @transactional
@@ -191,8 +194,8 @@ class QueueViewSet(ResourceViewSet):
     lookup_field = "name"
     lookup_value_converter = "path"
 
-    def page(self) -> Sequence[records.Queue]:
-        return [records.queue(state) for state in overview.queues()]
+    def page(self) -> Sequence[responses.Queue]:
+        return [responses.queue(state) for state in overview.queues()]
 
     def retrieve(self, request: Request, name: str) -> Response:
         name = _queue_name(name)
@@ -200,7 +203,7 @@ class QueueViewSet(ResourceViewSet):
         if state is None:
             workers = sum(each.serves(name) for each in overview.workers())
             state = overview.QueueState(name, workers=workers)
-        return Response(records.queue(state))
+        return Response(responses.queue(state))
 
     def partial_update(self, request: Request, name: str) -> Response:
         self.require("pause_queue")
@@ -214,8 +217,8 @@ class WorkerViewSet(ResourceViewSet):
 
     permissions = {"list": "view_workerprocess"}
 
-    def page(self) -> Sequence[records.Worker]:
-        return [records.worker(state) for state in overview.workers()]
+    def page(self) -> Sequence[responses.Worker]:
+        return [responses.worker(state) for state in overview.workers()]
 
 
 def _queue_name(text: str) -> str:

@@ -11,8 +11,8 @@ from django.utils.json import normalize_json
 from django_bgtasks.backend import results
 from django_bgtasks.backend.results import Result
 from django_bgtasks.exceptions import Fail
-from django_bgtasks.job import Job, Problem
-from django_bgtasks.worker import verdicts
+from django_bgtasks.store.attempt import Attempt, Problem
+from django_bgtasks.worker.engine import verdicts
 
 _LOGGING_RECEIVERS = (id(signals.log_task_started), id(signals.log_task_finished))
 _django_logger = logging.getLogger("django.tasks")
@@ -31,15 +31,15 @@ def _is_connected(signal: Signal, function: object) -> bool:
     return any(receiver[0][0] == id(function) for receiver in signal.receivers)
 
 
-class Attempt:
-    """The job's `Announcer`."""
+class TaskSignals:
+    """The attempt's `Announcer`."""
 
-    def __init__(self, job: Job, sender: type, result: Result) -> None:
-        self.job, self.sender, self.result = job, sender, result
+    def __init__(self, attempt: Attempt, sender: type, result: Result) -> None:
+        self.attempt, self.sender, self.result = attempt, sender, result
         self.may_query = _is_watched()
 
     def announce_start(self) -> None:
-        self.job.announcer = self
+        self.attempt.announcer = self
         self._send(signals.task_started)
 
     def normalised(self, value: Any) -> Any:
@@ -47,7 +47,7 @@ class Attempt:
         try:
             return value if value is None else normalize_json(value)
         except (TypeError, ValueError, RecursionError) as error:
-            if self.job.failures < verdicts.retries(self.job):
+            if self.attempt.failures < verdicts.retries(self.attempt):
                 raise Fail(f"The result is not JSON: {error}") from error
             raise
 

@@ -1,4 +1,4 @@
-"""What a `TaskResult` needs of a running task's row, and a `Job` does not carry.
+"""What a `TaskResult` needs of a running task's row, and an `Attempt` does not carry.
 
 Tasks that are claimed together mostly have ids close together, and so share one query.
 """
@@ -7,9 +7,10 @@ import threading
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django_bgtasks.job import Job
-from django_bgtasks.store import clock, tables
-from django_bgtasks.store.sql import fetch
+from django_bgtasks.db import clock
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.sql import fetch
+from django_bgtasks.store.attempt import Attempt
 
 _IDS_A_BLOCK = 256
 _MOST_BLOCKS = 32
@@ -35,33 +36,33 @@ _blocks: dict[tuple[int, int], dict[int, tuple[Any, ...]]] = {}
 _reading = threading.Lock()
 
 
-def at_hand(job: Job) -> ClaimedRow | None:
-    """Return the job's row if it has been read already."""
-    if (block := _blocks.get(_key(job))) is None or (row := block.get(job.id)) is None:
+def at_hand(attempt: Attempt) -> ClaimedRow | None:
+    """Return the attempt's row if it has been read already."""
+    if (block := _blocks.get(_key(attempt))) is None or (row := block.get(attempt.id)) is None:
         return None
     times = [clock.as_shown(clock.from_database(each)) for each in row[len(_PLAIN) :]]
     return ClaimedRow._make([*row[: len(_PLAIN)], *times])
 
 
-def read(job: Job) -> ClaimedRow | None:
-    """Return the job's row, or None if its claim is lost."""
-    if (key := _key(job)) not in _blocks:
+def read(attempt: Attempt) -> ClaimedRow | None:
+    """Return the attempt's row, or None if its claim is lost."""
+    if (key := _key(attempt)) not in _blocks:
         # Or every thread would send the same query at once.
         with _reading:
             if key not in _blocks:
                 _blocks[key] = _fetch_block(*key)
             if len(_blocks) > _MOST_BLOCKS:
                 del _blocks[next(iter(_blocks))]
-    return at_hand(job)
+    return at_hand(attempt)
 
 
-def _key(job: Job) -> tuple[int, int]:
-    return job.claim.token, job.id // _IDS_A_BLOCK
+def _key(attempt: Attempt) -> tuple[int, int]:
+    return attempt.claim.token, attempt.id // _IDS_A_BLOCK
 
 
 def _fetch_block(token: int, block: int) -> dict[int, tuple[Any, ...]]:
     # The ORM would take longer to build this query than the database takes to answer it.
-    vendor = tables.connection().vendor
+    vendor = queue_connection().vendor
     columns = ", ".join([*_PLAIN, *(clock.utc_sql(vendor, name) for name in _TIMES)])
     sql = f"SELECT {columns} FROM bgtasks_task WHERE claim = %s AND id >= %s AND id < %s"
     first = block * _IDS_A_BLOCK

@@ -18,9 +18,8 @@ from django_bgtasks import options, registry
 from django_bgtasks.backend import results
 from django_bgtasks.backend.declarations import Declaration
 from django_bgtasks.backend.results import DjangoTask, Result
-from django_bgtasks.calls import Terms
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
-from django_bgtasks.store import tables
+from django_bgtasks.store.calls import StoredOptions
 
 _FIELDS = {field.name for field in fields(DjangoTask)}
 _SHARED_OPTIONS = {
@@ -72,9 +71,11 @@ class Backend(BaseTaskBackend):
         return result
 
     def get_result(self, result_id: str) -> Result:
+        from django_bgtasks.models import Task as TaskRow
+
         text = str(result_id).strip()
         is_id = text.isdecimal() and len(text) < 20 and int(text) <= options.LARGEST_ID
-        if not is_id or (row := tables.tasks().filter(pk=int(text)).first()) is None:
+        if not is_id or (row := TaskRow.objects.filter(pk=int(text)).first()) is None:
             raise TaskResultDoesNotExist(result_id)
         try:
             declaration = Declaration.by_definition.get(registry.find(row.name))
@@ -82,7 +83,7 @@ class Backend(BaseTaskBackend):
             raise TaskResultDoesNotExist(f"{result_id}: {error}") from None
         if declaration is None:
             raise TaskResultDoesNotExist(f"{result_id}: {row.name} is not made with @task.")
-        alias = declaration.on(Terms.decode(row.terms).backend).alias
+        alias = declaration.on(StoredOptions.decode(row.terms).backend).alias
         return results.of_row(row, declaration.as_stored(row, alias), alias)
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:

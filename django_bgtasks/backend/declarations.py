@@ -16,13 +16,13 @@ from django.tasks import TaskContext, task_backends
 
 from django_bgtasks import registry
 from django_bgtasks.backend import claimed, results
-from django_bgtasks.backend.attempts import Attempt
+from django_bgtasks.backend.attempts import TaskSignals
 from django_bgtasks.backend.claimed import ClaimedRow
 from django_bgtasks.backend.results import DjangoTask
-from django_bgtasks.calls import Terms
-from django_bgtasks.definition import Definition
-from django_bgtasks.job import Job, current_job
-from django_bgtasks.wrapper import BackgroundTask
+from django_bgtasks.store.attempt import Attempt, current_attempt
+from django_bgtasks.store.calls import StoredOptions
+from django_bgtasks.task.definition import Definition
+from django_bgtasks.task.wrapper import BackgroundTask
 
 if TYPE_CHECKING:
     from django_bgtasks.backend.contract import Backend
@@ -54,7 +54,7 @@ class Declaration:
         definition = Definition(as_enqueued, given, wraps(task.func)(body))
         definition.check_schedule()
         # A worker sets the deadline before it looks at the backend, so the call takes it along.
-        using = {} if is_own else {"backend": self.alias, "timeout": definition.policy.timeout}
+        using = {} if is_own else {"backend": self.alias, "timeout": definition.resolved.timeout}
         self.background = definition.task = BackgroundTask(definition, using)
         self._queue_name = definition.declared["queue_name"]
         self._placed = lru_cache(maxsize=64)(self._place)
@@ -100,14 +100,14 @@ class Declaration:
         function, takes_context = self.task.func, self.task.takes_context
 
         def body(*args: Any, **kwargs: Any) -> Any:
-            attempt = self._attempt(args, kwargs)
-            if takes_context or attempt.may_query:
-                self._start_in_full(attempt)
+            announcer = self._announcer(args, kwargs)
+            if takes_context or announcer.may_query:
+                self._start_in_full(announcer)
             else:
-                attempt.announce_start()
+                announcer.announce_start()
             if takes_context:
-                args = (TaskContext(task_result=attempt.result), *args)
-            return attempt.normalised(function(*args, **kwargs))
+                args = (TaskContext(task_result=announcer.result), *args)
+            return announcer.normalised(function(*args, **kwargs))
 
         return body
 
@@ -115,40 +115,42 @@ class Declaration:
         function, takes_context = self.task.func, self.task.takes_context
 
         async def body(*args: Any, **kwargs: Any) -> Any:
-            attempt = self._attempt(args, kwargs)
-            if attempt.may_query or (takes_context and not self._fill_in_at_once(attempt)):
-                await sync_to_async(self._start_in_full)(attempt)
+            announcer = self._announcer(args, kwargs)
+            if announcer.may_query or (takes_context and not self._fill_in_at_once(announcer)):
+                await sync_to_async(self._start_in_full)(announcer)
             else:
-                attempt.announce_start()
+                announcer.announce_start()
             if takes_context:
-                args = (TaskContext(task_result=attempt.result), *args)
-            return attempt.normalised(await function(*args, **kwargs))
+                args = (TaskContext(task_result=announcer.result), *args)
+            return announcer.normalised(await function(*args, **kwargs))
 
         return body
 
-    def _attempt(self, args: Any, kwargs: dict[str, Any]) -> Attempt:
-        job: Job = current_job.get()  # type: ignore[assignment]
-        sent_to = self if job.terms is None else self.on(Terms.decode(job.terms).backend)
-        task = sent_to._in(job.claim.queue_name, -job.claim_order)
-        return Attempt(job, sent_to.sender, results.of_job(job, task, args, kwargs))
+    def _announcer(self, args: Any, kwargs: dict[str, Any]) -> TaskSignals:
+        attempt: Attempt = current_attempt.get()  # type: ignore[assignment]
+        sent_to = (
+            self if attempt.terms is None else self.on(StoredOptions.decode(attempt.terms).backend)
+        )
+        task = sent_to._in(attempt.claim.queue_name, -attempt.claim_order)
+        return TaskSignals(attempt, sent_to.sender, results.of_attempt(attempt, task, args, kwargs))
 
-    def _start_in_full(self, attempt: Attempt) -> None:
+    def _start_in_full(self, announcer: TaskSignals) -> None:
         """First fill in the times and the earlier errors. An outage does not fail the task."""
         with suppress(Error):
-            if row := claimed.read(attempt.job):
-                self._fill_in(attempt, row)
-        attempt.announce_start()
+            if row := claimed.read(announcer.attempt):
+                self._fill_in(announcer, row)
+        announcer.announce_start()
 
-    def _fill_in_at_once(self, attempt: Attempt) -> bool:
+    def _fill_in_at_once(self, announcer: TaskSignals) -> bool:
         """Return False if that needs a query, for which a coroutine must go to a thread."""
-        if (row := claimed.at_hand(attempt.job)) is None or row.error_type:
+        if (row := claimed.at_hand(announcer.attempt)) is None or row.error_type:
             return False
-        self._fill_in(attempt, row)
+        self._fill_in(announcer, row)
         return True
 
-    def _fill_in(self, attempt: Attempt, row: ClaimedRow) -> None:
-        task = self.as_stored(row, attempt.result.backend)
-        results.change(attempt.result, task=task, **results.history_of(row))
+    def _fill_in(self, announcer: TaskSignals, row: ClaimedRow) -> None:
+        task = self.as_stored(row, announcer.result.backend)
+        results.change(announcer.result, task=task, **results.history_of(row))
 
 
 @receiver(setting_changed)

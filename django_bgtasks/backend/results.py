@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import django.tasks
 from django.tasks import TaskResultStatus
-from django.tasks.base import TaskError
+from django.tasks.base import TaskError as DjangoError
 from django.utils import timezone
 
 from django_bgtasks import codec, exceptions
-from django_bgtasks.job import Job
 from django_bgtasks.status import Status
-from django_bgtasks.store import tables
+from django_bgtasks.store.attempt import Attempt
 
 if TYPE_CHECKING:
     from django_bgtasks.backend.claimed import ClaimedRow
@@ -49,17 +48,23 @@ def of_row(row: "Task", task: DjangoTask, alias: str) -> Result:
 
 def _status(row: "Task") -> TaskResultStatus:
     # A success with an error in the same attempt lost its result, and None would pass for that.
+    from django_bgtasks.models import TaskError
+
     if row.status == Status.SUCCEEDED and row.error_type and row.encoded_result is None:
-        if tables.errors().filter(task_id=row.id, attempt=row.attempts, type="Unstorable").exists():
+        if TaskError.objects.filter(
+            task_id=row.id, attempt=row.attempts, type="Unstorable"
+        ).exists():
             return TaskResultStatus.FAILED
     return _STATUSES.get(row.status, TaskResultStatus.READY)
 
 
 def history_of(row: "Task | ClaimedRow") -> dict[str, Any]:
     """Return the fields of a result that only the database knows."""
+    from django_bgtasks.models import TaskError
+
     errors, starts = [], [row.started_at] if row.started_at else []
     if row.error_type:
-        history = list(tables.errors().filter(task_id=row.id))
+        history = list(TaskError.objects.filter(task_id=row.id))
         errors = [as_error(each.type, each.traceback or str(each)) for each in history]
         starts += [each.started_at for each in history if each.started_at]
     if row.status == Status.CANCELLED and row.error_type != "TaskCancelled":
@@ -76,12 +81,12 @@ def history_of(row: "Task | ClaimedRow") -> dict[str, Any]:
     }
 
 
-def of_job(job: Job, task: DjangoTask, args: Any, kwargs: dict[str, Any]) -> Result:
+def of_attempt(attempt: Attempt, task: DjangoTask, args: Any, kwargs: dict[str, Any]) -> Result:
     """What can be told without a query."""
     now = timezone.now()
     return _new(
         task=task,
-        id=str(job.id),
+        id=str(attempt.id),
         status=TaskResultStatus.RUNNING,
         enqueued_at=None,
         started_at=now,
@@ -91,7 +96,7 @@ def of_job(job: Job, task: DjangoTask, args: Any, kwargs: dict[str, Any]) -> Res
         kwargs=kwargs,
         backend=task.backend,
         errors=[],
-        worker_ids=[UNKNOWN_WORKER] * job.attempt,
+        worker_ids=[UNKNOWN_WORKER] * attempt.number,
         _return_value=None,
     )
 
@@ -109,7 +114,7 @@ def change(result: Result, **changes: Any) -> None:
         object.__setattr__(result, name, value)
 
 
-def as_error(kind: str, traceback: str) -> TaskError:
+def as_error(kind: str, traceback: str) -> DjangoError:
     """Give the stored type a path that `TaskError.exception_class` can import."""
     if "." in kind:
         path = kind
@@ -118,4 +123,4 @@ def as_error(kind: str, traceback: str) -> TaskError:
     else:
         # A crash or an expiry raised nothing, and has no class of its own.
         path = f"{exceptions.__name__}.{kind if hasattr(exceptions, kind) else 'Interruption'}"
-    return TaskError(exception_class_path=path, traceback=traceback)
+    return DjangoError(exception_class_path=path, traceback=traceback)

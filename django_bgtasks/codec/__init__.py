@@ -1,4 +1,4 @@
-"""Turn arguments and results into one line of JSON text, and back into what they were.
+"""QueueCursor arguments and results into one line of JSON text, and back into what they were.
 
 Plain JSON is stored as it is. Any other value becomes ``{"$t": tag, "v": payload}``.
 """

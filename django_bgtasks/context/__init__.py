@@ -9,16 +9,16 @@ from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.db.models import QuerySet
 
 from django_bgtasks import codec, options
-from django_bgtasks.calls import Terms
 from django_bgtasks.context.iteration import Iteration, source_of
 from django_bgtasks.context.scopes import Scope
 from django_bgtasks.context.steps import NOT_STORED, Step
 from django_bgtasks.context.storage import RollbackDetector, Storage
 from django_bgtasks.context.upstream import Upstream
-from django_bgtasks.durations import to_seconds
 from django_bgtasks.exceptions import Unresumable
-from django_bgtasks.job import Job, current_job
-from django_bgtasks.store.checkpoints import MAIN
+from django_bgtasks.scheduling.durations import to_seconds
+from django_bgtasks.store.attempt import Attempt, current_attempt
+from django_bgtasks.store.calls import StoredOptions
+from django_bgtasks.store.checkpoint_entries import MAIN
 
 __all__ = ["TaskContext", "context_of", "current_task"]
 
@@ -32,15 +32,15 @@ _LARGEST_PROGRESS = 1e300
 
 def current_task() -> "TaskContext":
     """Return the running task. In a plain call, return one that stores nothing."""
-    job = current_job.get()
-    return TaskContext(None) if job is None else context_of(job)
+    attempt = current_attempt.get()
+    return TaskContext(None) if attempt is None else context_of(attempt)
 
 
-def context_of(job: Job) -> "TaskContext":
+def context_of(attempt: Attempt) -> "TaskContext":
     """Return an attempt's context, which is made on first use."""
-    if job.context is None:
-        job.context = TaskContext(job)
-    return job.context  # type: ignore[no-any-return]
+    if attempt.context is None:
+        attempt.context = TaskContext(attempt)
+    return attempt.context  # type: ignore[no-any-return]
 
 
 class TaskContext:
@@ -49,12 +49,12 @@ class TaskContext:
     Each method is a safe point, where a timeout or a cancellation is raised.
     """
 
-    def __init__(self, job: Job | None) -> None:
-        self._job = job
-        self.id: int | None = None if job is None else job.id
-        self.name: str | None = None if job is None else job.name
-        self.queue_name: str | None = None if job is None else job.claim.queue_name
-        self.attempt: int = 1 if job is None else job.attempt
+    def __init__(self, attempt: Attempt | None) -> None:
+        self._attempt = attempt
+        self.id: int | None = None if attempt is None else attempt.id
+        self.name: str | None = None if attempt is None else attempt.name
+        self.queue_name: str | None = None if attempt is None else attempt.claim.queue_name
+        self.attempt: int = 1 if attempt is None else attempt.number
         self.upstream = Upstream(self.id)
         self._top: Scope | None = None
         self._last_checkpoint: tuple[object, RollbackDetector] | None = None
@@ -70,19 +70,21 @@ class TaskContext:
             raise ValueError(
                 f"set_progress() takes numbers from 0 up, not done={done!r}, total={total!r}."
             ) from None
-        if (job := self._job) is not None:
-            job.progress = (float(done), None if total is None else float(total), str(message))
-            job.safe_point()
+        if (attempt := self._attempt) is not None:
+            attempt.progress = (float(done), None if total is None else float(total), str(message))
+            attempt.safe_point()
 
     @property
     def last_checkpoint(self) -> Any:
         """The value of the latest `checkpoint()`, of this attempt or an earlier one, or None."""
-        job, known = self._job, self._last_checkpoint
+        attempt, known = self._attempt, self._last_checkpoint
         if known is not None and not known[1].saw_rollback:
             return known[0]
-        if job is None or (known is None and not Terms.decode(job.terms).has_checkpoint):
+        if attempt is None or (
+            known is None and not StoredOptions.decode(attempt.terms).has_checkpoint
+        ):
             return None
-        text = self._top_of(job).storage.read(MAIN)
+        text = self._top_of(attempt).storage.read(MAIN)
         self._last_checkpoint = None if text is None else codec.decode(text), RollbackDetector()
         return self._last_checkpoint[0]
 
@@ -190,22 +192,22 @@ class TaskContext:
         return None if top is None else Step(top.current(), label)
 
     def _safe_point(self) -> None:
-        if self._job is not None:
-            self._job.safe_point()
+        if self._attempt is not None:
+            self._attempt.safe_point()
 
     def _scope(self, feature: str) -> Scope | None:
         """Return the task's top scope, or None in a plain call."""
-        if self._job is None:
+        if self._attempt is None:
             return None
-        if self._job.is_atomic:
+        if self._attempt.is_atomic:
             raise Unresumable(
                 f"{feature} cannot be used with atomic=True, where a failure undoes all the work "
                 "and a retry must start over. Drop atomic=True, or use plain code."
             )
-        return self._top_of(self._job)
+        return self._top_of(self._attempt)
 
-    def _top_of(self, job: Job) -> Scope:
-        self._top = self._top or Scope(Storage(job))
+    def _top_of(self, attempt: Attempt) -> Scope:
+        self._top = self._top or Scope(Storage(attempt))
         return self._top
 
 

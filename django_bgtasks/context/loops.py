@@ -21,7 +21,7 @@ from django_bgtasks.context.scopes import Scope, innermost
 from django_bgtasks.context.sources import Chunk, Position, Source
 from django_bgtasks.context.storage import RollbackDetector
 from django_bgtasks.exceptions import Interruption, Unresumable
-from django_bgtasks.store.checkpoints import Entry
+from django_bgtasks.store.checkpoint_entries import Entry
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Loop:
     def __init__(self, scope: Scope, label: str | None, save_every: float) -> None:
         if scope.loop is not None and len(scope.enclosing_loops()) >= MAX_NESTING:
             scope = scope.loop.assume_left(Unresumable(f"Loops nest at most {MAX_NESTING} deep."))
-        self._scope, self._storage, self._job = scope, scope.storage, scope.storage.job
+        self._scope, self._storage, self._attempt = scope, scope.storage, scope.storage.attempt
         self._is_named = label is not None
         self._label = f"loop {label}" if self._is_named else "loop"
         self._group = scope.row_name(self._label, "places")
@@ -62,7 +62,7 @@ class Loop:
         """Decide where the loop starts, and return its items from there."""
         digest, times = source.identity()
         now = to_timestamp(timezone.now())
-        claimed_at = now - (monotonic() - self._job.claim.at)
+        claimed_at = now - (monotonic() - self._attempt.claim.at)
         self._identity = Identity(f"{digest} {self._label}", times, claimed_at, now)
         self._transaction = RollbackDetector()
 
@@ -89,7 +89,7 @@ class Loop:
         return chunks
 
     def begin_item(self, cursor: object) -> None:
-        self._job.safe_point()
+        self._attempt.safe_point()
         self._cursor, path = cursor, (self.name, self._place.run, cursor)
         is_repeat = self._place.position.done <= self._best
         self._item = Scope(self._storage, self._scope, path, self, is_repeat)
@@ -125,7 +125,7 @@ class Loop:
             self.save()
         if not self._is_named and self._place.position.done:
             self._scope.ended_loops.append(self)
-        self._job.safe_point()
+        self._attempt.safe_point()
 
     def assume_left(self, refusal: Unresumable) -> Scope:
         """Move the calling code out of this loop. If the loop goes on, it raises `refusal`."""
@@ -179,7 +179,7 @@ class Loop:
             # A task whose checkpoint says that the loop is done would not go through it again.
             if any(other._precedes_checkpoint for other in resumed):
                 raise Unresumable(_ALIKE)
-            logger.warning("%s #%d starts over. %s", self._job.name, self._job.id, _ALIKE)
+            logger.warning("%s #%d starts over. %s", self._attempt.name, self._attempt.id, _ALIKE)
             raise AmbiguousLoop(_ALIKE)
         return duplicates
 
@@ -217,11 +217,11 @@ class Loop:
         """Return how far earlier attempts got with other items, unless fewer are left now."""
         if not earlier or self._start.total < min(each.total for each in earlier):
             return -1
-        logger.info("Task %s starts a loop afresh, as its items have changed.", self._job.id)
+        logger.info("Task %s starts a loop afresh, as its items have changed.", self._attempt.id)
         return max(each.done for each in earlier)
 
     def _report(self) -> None:
         if self._reports_progress:
             done, total, _ = self._place.position
-            message = self._job.progress[2] if self._job.progress else ""
-            self._job.progress = (done, max(done, total), message)
+            message = self._attempt.progress[2] if self._attempt.progress else ""
+            self._attempt.progress = (done, max(done, total), message)

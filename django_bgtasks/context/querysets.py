@@ -17,8 +17,8 @@ from django.db.models import Count, F, Field, ForeignKey, IntegerField, Max, Que
 from django_bgtasks import codec
 from django_bgtasks.conf import settings
 from django_bgtasks.context.sources import Chunk, Position, digest
+from django_bgtasks.db.sql import batches
 from django_bgtasks.exceptions import Unresumable, Unstorable
-from django_bgtasks.store.sql import batches
 
 Rows = QuerySet[Any, Any]
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from django_bgtasks import codec
 from django_bgtasks.context.places import Place
 from django_bgtasks.context.storage import RollbackDetector, Storage
-from django_bgtasks.job import storable
-from django_bgtasks.store.checkpoints import Entry
+from django_bgtasks.store.attempt import storable
+from django_bgtasks.store.checkpoint_entries import Entry
 
 if TYPE_CHECKING:
     from django_bgtasks.context.loops import Loop

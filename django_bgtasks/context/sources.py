@@ -8,8 +8,8 @@ from secrets import token_hex
 from typing import Any, NamedTuple, Protocol
 
 from django_bgtasks import codec
+from django_bgtasks.db.sql import batches
 from django_bgtasks.exceptions import Unstorable
-from django_bgtasks.store.sql import batches
 
 # Each item comes after its cursor, which identifies it and says where to go on after it.
 Chunk = list[tuple[object, Any]]

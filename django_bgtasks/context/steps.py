@@ -8,7 +8,7 @@ from django_bgtasks import codec
 from django_bgtasks.context.scopes import Scope, innermost
 from django_bgtasks.context.storage import RollbackDetector
 from django_bgtasks.exceptions import Unresumable, Unstorable
-from django_bgtasks.store.checkpoints import Entry
+from django_bgtasks.store.checkpoint_entries import Entry
 
 NOT_STORED = object()
 

@@ -9,11 +9,11 @@ from typing import TypeVar
 from django.db import InterfaceError, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_bgtasks.backoff import IdleSleep
+from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.exceptions import ClaimLost
-from django_bgtasks.job import Job
-from django_bgtasks.store import checkpoints, tables
-from django_bgtasks.store.checkpoints import Entry, Setbacks
+from django_bgtasks.scheduling.backoff import IdleSleep
+from django_bgtasks.store.attempt import Attempt
+from django_bgtasks.store.checkpoint_entries import MAIN, Entry, Setbacks
 
 logger = logging.getLogger(__name__)
 
@@ -49,19 +49,23 @@ class RollbackDetector:
 class Storage:
     """Stores one attempt's checkpoints, steps and loop places, and outlasts a short outage."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
         # By row name, the functions that save what must still be stored when the attempt ends.
         self.unsaved: dict[str, Callable[[], None]] = {}
         self._has_written = self._has_advanced = False
         self._began_with: tuple[str | None, Setbacks] | None = None
-        job.before_end = self._end
+        attempt.before_end = self._end
 
     def read(self, name: str) -> str | None:
-        return self._with_retries(partial(checkpoints.read, self.job.id, name))
+        from django_bgtasks.store import checkpoints
+
+        return self._with_retries(partial(checkpoints.read, self.attempt.id, name))
 
     def read_scope(self, scope: str) -> dict[str, str]:
-        return self._with_retries(partial(checkpoints.read_scope, self.job.id, scope))
+        from django_bgtasks.store import checkpoints
+
+        return self._with_retries(partial(checkpoints.read_scope, self.attempt.id, scope))
 
     def write(self, entries: Collection[Entry], obsolete: Collection[str], advances: bool) -> None:
         """Store steps and loop places. Work that `advances` resets the retry and crash counts."""
@@ -70,32 +74,36 @@ class Storage:
 
     def write_checkpoint(self, text: str) -> None:
         if self._began_with is None:
-            self._began_with = self.read(checkpoints.MAIN), self._setbacks()
+            self._began_with = self.read(MAIN), self._setbacks()
         first_text, first_counts = self._began_with
         # A task that goes through the same checkpoints on every attempt must run out of retries.
         counts: Setbacks | None = Setbacks()
         if text == first_text:
             counts = None if self._has_advanced else first_counts
-        self._write([Entry(checkpoints.MAIN, text)], (), counts)
+        self._write([Entry(MAIN, text)], (), counts)
 
     def _write(
         self, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
     ) -> None:
         # On the queue's database the write is part of the task's open transaction.
         # It cannot be part of one on another database, so it follows that one's commit.
+        from django_bgtasks.store import checkpoints
+
         for db in _open_transactions():
-            if db.alias != tables.alias():
+            if db.alias != queue_alias():
                 transaction.on_commit(partial(self._write, entries, obsolete, counts), db.alias)
                 return
         self._has_written = True
-        self._with_retries(partial(checkpoints.write, self.job, entries, obsolete, counts))
+        self._with_retries(partial(checkpoints.write, self.attempt, entries, obsolete, counts))
 
     def _setbacks(self) -> Setbacks:
-        return self._with_retries(partial(checkpoints.setbacks, self.job.id))
+        from django_bgtasks.store import checkpoints
+
+        return self._with_retries(partial(checkpoints.setbacks, self.attempt.id))
 
     def _with_retries(self, query: Callable[[], T]) -> T:
         """Outlast an outage, or a connection that was dropped during a long piece of work."""
-        db = tables.connection()
+        db = queue_connection()
         sleep, deadline = IdleSleep(0.05, 1), time.monotonic() + OUTAGE_TIMEOUT
         while True:
             try:
@@ -105,7 +113,7 @@ class Storage:
                     raise
                 if db.connection is not None and not db.is_usable():
                     db.close()
-            if self.job.interruption is not None:
+            if self.attempt.interruption is not None:
                 deadline = 0  # Someone is waiting for the task to stop: one more try.
             time.sleep(sleep.next())
 
@@ -115,6 +123,8 @@ class Storage:
                 save()
             if self._has_written:
                 # Read back, as the task may have rolled back the write that reset it.
-                self.job.failures = self._setbacks().failures
+                self.attempt.failures = self._setbacks().failures
         except (Exception, ClaimLost) as error:
-            logger.warning("%s #%d could not save its place: %r", self.job.name, self.job.id, error)
+            logger.warning(
+                "%s #%d could not save its place: %r", self.attempt.name, self.attempt.id, error
+            )

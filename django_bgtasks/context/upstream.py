@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, overload
 
 from asgiref.sync import sync_to_async
 
-from django_bgtasks.store import tables
-from django_bgtasks.store.sql import among, batches
+from django_bgtasks.db.sql import among, batches
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
@@ -47,13 +46,17 @@ class Upstream(Sequence["Task"]):
 
     @cached_property
     def _ids(self) -> list[int]:
+        from django_bgtasks.models import Dependency
+
         if self._task_id is None:
             return []
         # The join leaves out a parent that someone deleted.
-        edges = tables.dependencies().filter(task_id=self._task_id, parent__status__isnull=False)
+        edges = Dependency.objects.filter(task_id=self._task_id, parent__status__isnull=False)
         return list(edges.order_by("id").values_list("parent_id", flat=True))
 
 
 def _fetch(ids: list[int]) -> list["Task"]:
-    found = {task.pk: task for task in tables.model("Task").objects.filter(pk__in=among(ids))}
+    from django_bgtasks.models import Task
+
+    found = {task.pk: task for task in Task.objects.filter(pk__in=among(ids))}
     return [found[task_id] for task_id in ids if task_id in found]

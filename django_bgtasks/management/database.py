@@ -2,12 +2,12 @@
 
 from django.db.migrations.executor import MigrationExecutor
 
-from django_bgtasks.store import tables
+from django_bgtasks.db.alias import queue_connection
 
 
 def missing_migrations() -> str | None:
     """Return what to tell the operator, if the queue's database is behind."""
-    db = tables.connection()
+    db = queue_connection()
     executor = MigrationExecutor(db)
     if not executor.migration_plan(executor.loader.graph.leaf_nodes("django_bgtasks")):
         return None

@@ -1,8 +1,8 @@
 import django.db.models.deletion
 from django.db import migrations, models
 
+import django_bgtasks.db.fields
 import django_bgtasks.models.indexes
-import django_bgtasks.store.clock
 from django_bgtasks.migrations import TuneTables
 
 
@@ -31,8 +31,8 @@ class Migration(migrations.Migration):
             name="Task",
             fields=[
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
-                ("created_at", django_bgtasks.store.clock.InstantField(verbose_name="created")),
-                ("run_after", django_bgtasks.store.clock.InstantField(verbose_name="due")),
+                ("created_at", django_bgtasks.db.fields.InstantField(verbose_name="created")),
+                ("run_after", django_bgtasks.db.fields.InstantField(verbose_name="due")),
                 ("keep", models.FloatField(verbose_name="seconds to keep")),
                 ("attempts", models.IntegerField(db_default=0, verbose_name="attempts")),
                 ("failures", models.IntegerField(db_default=0, verbose_name="failures")),
@@ -66,25 +66,25 @@ class Migration(migrations.Migration):
                 ("payload", models.TextField()),
                 (
                     "started_at",
-                    django_bgtasks.store.clock.InstantField(null=True, verbose_name="started"),
+                    django_bgtasks.db.fields.InstantField(null=True, verbose_name="started"),
                 ),
                 ("worker_id", models.BigIntegerField(null=True, verbose_name="worker")),
                 ("claim", models.BigIntegerField(null=True)),
                 (
                     "finished_at",
-                    django_bgtasks.store.clock.InstantField(null=True, verbose_name="finished"),
+                    django_bgtasks.db.fields.InstantField(null=True, verbose_name="finished"),
                 ),
                 (
                     "prune_at",
-                    django_bgtasks.store.clock.InstantField(null=True, verbose_name="kept until"),
+                    django_bgtasks.db.fields.InstantField(null=True, verbose_name="kept until"),
                 ),
                 ("encoded_result", models.TextField(null=True)),
                 ("terms", models.TextField(null=True)),
                 (
                     "expires_at",
-                    django_bgtasks.store.clock.InstantField(null=True, verbose_name="expires"),
+                    django_bgtasks.db.fields.InstantField(null=True, verbose_name="expires"),
                 ),
-                ("unknown_since", django_bgtasks.store.clock.InstantField(null=True)),
+                ("unknown_since", django_bgtasks.db.fields.InstantField(null=True)),
                 (
                     "waiting_for",
                     models.CharField(
@@ -147,7 +147,7 @@ class Migration(migrations.Migration):
                 ("fingerprint", models.CharField(max_length=32, unique=True)),
                 ("task_names", models.JSONField()),
                 ("schedule_names", models.JSONField()),
-                ("seen_at", django_bgtasks.store.clock.InstantField()),
+                ("seen_at", django_bgtasks.db.fields.InstantField()),
             ],
             options={
                 "db_table": "bgtasks_release",
@@ -176,7 +176,7 @@ class Migration(migrations.Migration):
                 ("every", models.DurationField(blank=True, null=True, verbose_name="every")),
                 (
                     "at",
-                    django_bgtasks.store.clock.InstantField(
+                    django_bgtasks.db.fields.InstantField(
                         blank=True, null=True, verbose_name="once at"
                     ),
                 ),
@@ -186,13 +186,13 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "start_at",
-                    django_bgtasks.store.clock.InstantField(
+                    django_bgtasks.db.fields.InstantField(
                         blank=True, null=True, verbose_name="start"
                     ),
                 ),
                 (
                     "end_at",
-                    django_bgtasks.store.clock.InstantField(
+                    django_bgtasks.db.fields.InstantField(
                         blank=True, null=True, verbose_name="end"
                     ),
                 ),
@@ -214,13 +214,13 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "next_run_at",
-                    django_bgtasks.store.clock.InstantField(
+                    django_bgtasks.db.fields.InstantField(
                         blank=True, editable=False, null=True, verbose_name="next run"
                     ),
                 ),
                 (
                     "owed_at",
-                    django_bgtasks.store.clock.InstantField(blank=True, editable=False, null=True),
+                    django_bgtasks.db.fields.InstantField(blank=True, editable=False, null=True),
                 ),
                 (
                     "run_count",
@@ -228,7 +228,7 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "last_run_at",
-                    django_bgtasks.store.clock.InstantField(
+                    django_bgtasks.db.fields.InstantField(
                         blank=True, editable=False, null=True, verbose_name="last run"
                     ),
                 ),
@@ -239,7 +239,7 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "last_skipped_at",
-                    django_bgtasks.store.clock.InstantField(
+                    django_bgtasks.db.fields.InstantField(
                         blank=True, editable=False, null=True, verbose_name="last skipped"
                     ),
                 ),
@@ -275,7 +275,7 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("start", django_bgtasks.store.clock.InstantField()),
+                ("start", django_bgtasks.db.fields.InstantField()),
                 ("period", models.IntegerField(default=0)),
                 ("name", models.CharField(max_length=200)),
                 ("queue_name", models.CharField(max_length=100)),
@@ -308,9 +308,9 @@ class Migration(migrations.Migration):
                 ("traceback", models.TextField(verbose_name="traceback")),
                 (
                     "started_at",
-                    django_bgtasks.store.clock.InstantField(null=True, verbose_name="started"),
+                    django_bgtasks.db.fields.InstantField(null=True, verbose_name="started"),
                 ),
-                ("created_at", django_bgtasks.store.clock.InstantField(verbose_name="happened")),
+                ("created_at", django_bgtasks.db.fields.InstantField(verbose_name="happened")),
             ],
             options={
                 "db_table": "bgtasks_error",
@@ -331,10 +331,10 @@ class Migration(migrations.Migration):
                 ("async_tasks", models.IntegerField(verbose_name="async tasks")),
                 ("release_id", models.BigIntegerField(null=True)),
                 ("is_stopping", models.BooleanField(default=False, verbose_name="stopping")),
-                ("started_at", django_bgtasks.store.clock.InstantField(verbose_name="started")),
+                ("started_at", django_bgtasks.db.fields.InstantField(verbose_name="started")),
                 (
                     "heartbeat_at",
-                    django_bgtasks.store.clock.InstantField(verbose_name="last heartbeat"),
+                    django_bgtasks.db.fields.InstantField(verbose_name="last heartbeat"),
                 ),
             ],
             options={
@@ -357,7 +357,7 @@ class Migration(migrations.Migration):
                 ),
                 ("name", models.CharField(max_length=200)),
                 ("key", models.CharField(max_length=255)),
-                ("due_at", django_bgtasks.store.clock.InstantField()),
+                ("due_at", django_bgtasks.db.fields.InstantField()),
                 ("concurrency", models.IntegerField(null=True)),
                 ("rate_starts", models.IntegerField(null=True)),
                 ("rate_seconds", models.FloatField(null=True)),
@@ -385,7 +385,7 @@ class Migration(migrations.Migration):
                 ),
                 ("name", models.CharField(max_length=200)),
                 ("key", models.CharField(max_length=255)),
-                ("at", django_bgtasks.store.clock.InstantField()),
+                ("at", django_bgtasks.db.fields.InstantField()),
                 ("task_id", models.BigIntegerField()),
                 ("claim", models.BigIntegerField()),
             ],
@@ -415,7 +415,7 @@ class Migration(migrations.Migration):
                 ("done", models.FloatField(verbose_name="done")),
                 ("total", models.FloatField(null=True, verbose_name="total")),
                 ("message", models.TextField(verbose_name="message")),
-                ("updated_at", django_bgtasks.store.clock.InstantField(verbose_name="updated")),
+                ("updated_at", django_bgtasks.db.fields.InstantField(verbose_name="updated")),
             ],
             options={
                 "db_table": "bgtasks_progress",
@@ -485,7 +485,7 @@ class Migration(migrations.Migration):
                 ("name", models.CharField(max_length=255, verbose_name="name")),
                 ("scope", models.TextField(default="")),
                 ("value", models.TextField(verbose_name="value")),
-                ("updated_at", django_bgtasks.store.clock.InstantField(verbose_name="updated")),
+                ("updated_at", django_bgtasks.db.fields.InstantField(verbose_name="updated")),
                 (
                     "task",
                     models.ForeignKey(

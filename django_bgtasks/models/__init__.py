@@ -1,7 +1,7 @@
 """The rows. Their methods are short calls into the store."""
 
+from django_bgtasks.models.blocking import Dependency, Limit, LimitNudge, LimitStart
 from django_bgtasks.models.history import Checkpoint, Progress, TaskError
-from django_bgtasks.models.holds import Dependency, Limit, LimitNudge, LimitStart
 from django_bgtasks.models.queue import Queue
 from django_bgtasks.models.release import Release
 from django_bgtasks.models.schedule import Schedule

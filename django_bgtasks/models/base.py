@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import models
 
-from django_bgtasks.store import tables
+from django_bgtasks.db.alias import queue_alias
 
 M = TypeVar("M", bound=models.Model)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ def action(method: F) -> F:
 class RowQuerySet(models.QuerySet[M]):
     @property
     def db(self) -> str:
-        return self._db or tables.alias()  # type: ignore[attr-defined]
+        return self._db or queue_alias()  # type: ignore[attr-defined]
 
 
 class Row(models.Model):
@@ -36,10 +36,10 @@ class Row(models.Model):
         base_manager_name = "objects"
 
     def save(self, **kwargs: Any) -> None:
-        super().save(**{**kwargs, "using": kwargs.get("using") or tables.alias()})
+        super().save(**{**kwargs, "using": kwargs.get("using") or queue_alias()})
 
     def delete(self, using: Any = None, keep_parents: bool = False) -> Any:
-        return super().delete(using or tables.alias(), keep_parents)
+        return super().delete(using or queue_alias(), keep_parents)
 
 
 class SharedRow(Row):

@@ -3,8 +3,8 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_bgtasks.db.fields import InstantField
 from django_bgtasks.models.base import TO_TASK, Row
-from django_bgtasks.store.clock import InstantField
 
 
 class TaskError(Row):

@@ -2,8 +2,8 @@
 
 from django.db import models
 
+from django_bgtasks.db.fields import InstantField
 from django_bgtasks.models.base import Row
-from django_bgtasks.store.clock import InstantField
 
 
 class Release(Row):

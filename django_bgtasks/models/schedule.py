@@ -13,15 +13,15 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks import codec
-from django_bgtasks.cron import LONGEST as CRON_LENGTH
-from django_bgtasks.models.base import SharedRow, action
+from django_bgtasks.db import clock, notify
+from django_bgtasks.db.fields import InstantField
+from django_bgtasks.db.transactions import locking, transactional
+from django_bgtasks.models.base import RowQuerySet, SharedRow, action
 from django_bgtasks.models.schedule_set import ScheduleQuerySet
 from django_bgtasks.options import NAME_LENGTH
+from django_bgtasks.scheduling.cron import LONGEST as CRON_LENGTH
+from django_bgtasks.scheduling.timetable import Timetable
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import clock, revising, schedules, tables, wakeups
-from django_bgtasks.store.clock import InstantField
-from django_bgtasks.store.transactions import locking, transactional
-from django_bgtasks.timetable import Timetable
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
@@ -62,6 +62,8 @@ class Schedule(SharedRow):
     prepared_for = models.CharField(max_length=32, blank=True, editable=False)
 
     objects: ClassVar[Any] = ScheduleQuerySet.as_manager()
+    # For the store alone: its `update()` and `delete()` are Django's own, with no checks.
+    rows: ClassVar[models.Manager[Self]] = RowQuerySet.as_manager()
 
     class Meta(SharedRow.Meta):
         db_table = "bgtasks_schedule"
@@ -78,6 +80,8 @@ class Schedule(SharedRow):
     @transactional
     def save(self, **kwargs: Any) -> None:
         """Check and save what was changed here, and nothing stale. Raise `ValidationError`."""
+        from django_bgtasks.store.schedules import revising
+
         only = kwargs.pop("update_fields", None)
         if self._is_new:
             self._revise_new(clock.now())
@@ -92,7 +96,7 @@ class Schedule(SharedRow):
             self.refresh_from_db()
             for name, value in unsaved.items():
                 setattr(self, name, value)
-        wakeups.wake([wakeups.HOUSEKEEPING])
+        notify.wake([notify.HOUSEKEEPING])
 
     @classmethod
     def from_db(cls, *args: Any, **kwargs: Any) -> Self:
@@ -115,6 +119,8 @@ class Schedule(SharedRow):
     @action
     def preview(self) -> "Schedule":
         """Return a copy as `save()` would leave it, or raise its error. This writes nothing."""
+        from django_bgtasks.store.schedules import revising
+
         if self._is_new:
             (row := copy(self))._revise_new(clock.now())
         else:
@@ -178,8 +184,10 @@ class Schedule(SharedRow):
     @action
     def run_now(self) -> "Task":
         """Enqueue an extra run, which does not count towards `max_runs`, and return it."""
-        [task_id] = self._refreshed(schedules.run_now(self._as_queryset()))
-        return tables.model("Task").objects.get(pk=task_id)  # type: ignore[no-any-return]
+        from django_bgtasks.store.schedules import editing
+
+        [task_id] = self._refreshed(editing.run_now(self._as_queryset()))
+        return self.tasks.get(pk=task_id)
 
     @action
     async def aenable(self) -> bool:
@@ -198,6 +206,8 @@ class Schedule(SharedRow):
         return self._state.adding or self.pk is None
 
     def _revise_new(self, now: datetime) -> None:
+        from django_bgtasks.store.schedules import revising
+
         given = {"next_run_at"} if self.next_run_at else set()
         revising.revise(self, {*revising.DEFINITION, "status", "run_count", *given}, now)
 

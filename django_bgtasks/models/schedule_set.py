@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import sync_to_async
 
+from django_bgtasks.db import clock, notify
+from django_bgtasks.db.transactions import transactional
 from django_bgtasks.models.base import RowQuerySet, action
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store import clock, schedules, wakeups
-from django_bgtasks.store.transactions import transactional
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Schedule
@@ -18,7 +18,9 @@ class ScheduleQuerySet(RowQuerySet["Schedule"]):
     """Every way to write goes through the same checks as `save()`."""
 
     def update(self, **changes: Any) -> int:
-        return schedules.change(self, changes)
+        from django_bgtasks.store.schedules import editing
+
+        return editing.change(self, changes)
 
     def bulk_create(
         self, objs: Iterable["Schedule"], *args: Any, **kwargs: Any
@@ -33,7 +35,7 @@ class ScheduleQuerySet(RowQuerySet["Schedule"]):
         super().bulk_create(rows, *args, **kwargs)
         for row in rows:
             row.mark_saved()
-        wakeups.wake([wakeups.HOUSEKEEPING])
+        notify.wake([notify.HOUSEKEEPING])
         return rows
 
     @transactional
@@ -58,7 +60,9 @@ class ScheduleQuerySet(RowQuerySet["Schedule"]):
     @action
     def run_now(self) -> int:
         """Enqueue an extra run of each, which does not count towards `max_runs`."""
-        return len(schedules.run_now(self))
+        from django_bgtasks.store.schedules import editing
+
+        return len(editing.run_now(self))
 
     @action
     async def aenable(self) -> int:

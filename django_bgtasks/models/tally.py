@@ -2,9 +2,9 @@
 
 from django.db import models
 
+from django_bgtasks.db.fields import InstantField
 from django_bgtasks.models.base import Row
 from django_bgtasks.options import NAME_LENGTH, QUEUE_NAME_LENGTH
-from django_bgtasks.store.clock import InstantField
 
 
 class Tally(Row):

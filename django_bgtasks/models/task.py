@@ -12,14 +12,14 @@ from django.db.transaction import TransactionManagementError
 from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks import codec, options
-from django_bgtasks.backoff import IdleSleep
-from django_bgtasks.durations import to_seconds
-from django_bgtasks.models.base import SharedRow, action
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.fields import InstantField
+from django_bgtasks.models.base import RowQuerySet, SharedRow, action
 from django_bgtasks.models.task_indexes import TASK_INDEXES
 from django_bgtasks.models.task_set import TaskQuerySet
+from django_bgtasks.scheduling.backoff import IdleSleep
+from django_bgtasks.scheduling.durations import to_seconds
 from django_bgtasks.status import ENDED, Status, WaitingFor
-from django_bgtasks.store import control, tables
-from django_bgtasks.store.clock import InstantField
 
 if TYPE_CHECKING:
     from django_bgtasks.models.history import Progress, TaskError
@@ -74,6 +74,8 @@ class Task(SharedRow):
     )
 
     objects: ClassVar[Any] = TaskQuerySet.as_manager()
+    # For the store alone: its `update()` and `delete()` are Django's own, with no checks.
+    rows: ClassVar[models.Manager[Self]] = RowQuerySet.as_manager()
 
     class Meta(SharedRow.Meta):
         db_table = "bgtasks_task"
@@ -87,11 +89,13 @@ class Task(SharedRow):
 
     def save(self, **kwargs: Any) -> None:
         """Save a new title, description, ref, priority or queue, and nothing that is stale."""
+        from django_bgtasks.store import actions
+
         if self._state.adding:
             raise TypeError("Tasks are made with `some_task.enqueue(...)`, not with save().")
         only = kwargs.get("update_fields")
         changes = {k: v for k, v in self.changes().items() if only is None or k in only}
-        control.edit(self.pk, changes)
+        actions.edit(self.pk, changes)
         self.mark_saved(changes)
 
     @action
@@ -113,7 +117,7 @@ class Task(SharedRow):
     @property
     def error(self) -> "TaskError | None":
         """The last error. `errors` has a row for each."""
-        return tables.errors().filter(task=self).last() if self.error_type else None
+        return self.errors.last() if self.error_type else None
 
     @property
     def progress(self) -> "Progress | None":
@@ -126,17 +130,23 @@ class Task(SharedRow):
     @action
     def retry(self) -> bool:
         """Start afresh, if failed or cancelled. Return whether that changed anything."""
-        return self._apply(control.retry)
+        from django_bgtasks.store import actions
+
+        return self._apply(actions.retry)
 
     @action
     def cancel(self) -> bool:
         """Cancel, or ask a running task to stop. Return whether that changed anything."""
-        return self._apply(control.cancel)
+        from django_bgtasks.store import actions
+
+        return self._apply(actions.cancel)
 
     @action
     def run_now(self) -> bool:
         """End a scheduled task's wait. Return whether that changed anything."""
-        return self._apply(control.run_now)
+        from django_bgtasks.store import actions
+
+        return self._apply(actions.run_now)
 
     @action
     def join(self, timeout: float | timedelta | None = None) -> Self:
@@ -194,7 +204,7 @@ class Task(SharedRow):
         if self._as_queryset().values_list("status", flat=True).get() in ENDED:
             self.refresh_from_db()
             return self.has_ended
-        if not tables.connection().get_autocommit():
+        if not queue_connection().get_autocommit():
             raise TransactionManagementError(
                 "join() cannot wait inside a transaction, as no worker sees a task before the "
                 "commit. Call it after the atomic() block, mark the view with "

@@ -7,7 +7,6 @@ from django.db import models
 
 from django_bgtasks import options
 from django_bgtasks.models.base import RowQuerySet, action
-from django_bgtasks.store import control
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task  # noqa: F401
@@ -19,27 +18,37 @@ class TaskQuerySet(RowQuerySet["Task"]):
         return self.filter(ref=options.ref(ref))
 
     def update(self, **changes: Any) -> int:
-        return control.update(self, changes)
+        from django_bgtasks.store import actions
+
+        return actions.update(self, changes)
 
     @action
     def retry(self) -> int:
         """Start the failed and cancelled tasks afresh. Return how many changed."""
-        return control.retry(self)
+        from django_bgtasks.store import actions
+
+        return actions.retry(self)
 
     @action
     def cancel(self) -> int:
         """Cancel the tasks that have not succeeded. Return how many changed."""
-        return control.cancel(self)
+        from django_bgtasks.store import actions
+
+        return actions.cancel(self)
 
     @action
     def run_now(self) -> int:
         """End the wait of the scheduled tasks. Return how many changed."""
-        return control.run_now(self)
+        from django_bgtasks.store import actions
+
+        return actions.run_now(self)
 
     @action
     def delete(self) -> tuple[int, dict[str, int]]:
         """Delete the tasks that are not running, and cancel what still waits for them."""
-        count = control.delete(self)
+        from django_bgtasks.store import actions
+
+        count = actions.delete(self)
         return count, {self.model._meta.label: count}
 
     @action

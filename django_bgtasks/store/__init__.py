@@ -1,1 +1,1 @@
-"""Every change to a task's row, each written once and guarded. No threads, signals or sleep."""
+"""Every change of a task's status, each written once."""

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import clock, tables
-from django_bgtasks.store.sql import fetch_by_index
+from django_bgtasks.db import clock
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.sql import fetch_by_index
 
 
 class Agenda(NamedTuple):
@@ -26,7 +27,7 @@ _FIRST = "(SELECT {0} FROM {1} WHERE {0} IS NOT NULL {2} ORDER BY {0} LIMIT 1)"
 
 
 def read() -> Agenda:
-    vendor = tables.connection().vendor
+    vendor = queue_connection().vendor
 
     def until(column: str, table: str, condition: str = "") -> str:
         return clock.until_sql(vendor, _FIRST.format(column, table, condition))

@@ -5,8 +5,9 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from django_bgtasks.calls import Call
-from django_bgtasks.store import limits, rows
+from django_bgtasks.store import rows
+from django_bgtasks.store.blocking import limits
+from django_bgtasks.store.calls import Call
 from django_bgtasks.store.plans import (
     blank_row,
     characters_of,
@@ -40,15 +41,15 @@ class Chunks:
     def read_ahead(self) -> None:
         if self._next or not self.may_have_more:
             return
-        add, characters, plan, plan_characters = self._next.append, 0, None, 0
+        add, characters, options, plan_characters = self._next.append, 0, None, 0
         for call in islice(self._calls, self._rows):
             if type(call) is not Call:
                 raise TypeError(
                     f"enqueue_many() takes what `some_task.prepare()` returns, not {call!r:.100}."
                 )
             add(call)
-            if call.plan is not plan:
-                plan, plan_characters = call.plan, characters_of(call.plan)
+            if call.options is not options:
+                options, plan_characters = call.options, characters_of(call.options)
             characters += len(call.payload) + plan_characters
             if characters > _CHUNK_CHARACTERS:
                 return
@@ -66,7 +67,10 @@ def insert(
     meanwhile: Callable[[], None] | None = None,
 ) -> Sequence[int]:
     """Return the ids in order, and add to `topics` those to wake after the commit."""
-    plans = {plan: with_instants(now, columns_of(plan)) for plan in {call.plan for call in calls}}
+    plans = {
+        options: with_instants(now, columns_of(options))
+        for options in {call.options for call in calls}
+    }
     shared: dict[str, Any] = {}
     varying: dict[str, list[Any]] = {"payload": [call.payload for call in calls]}
     for name in {name: None for columns in plans.values() for name in columns}:
@@ -74,10 +78,10 @@ def insert(
         if len(values := {columns.get(name, default) for columns in plans.values()}) == 1:
             shared[name] = values.pop()
         else:
-            varying[name] = [plans[call.plan].get(name, default) for call in calls]
+            varying[name] = [plans[call.options].get(name, default) for call in calls]
     if keep_twins:
         varying["unique_key"] = [call.unique_key for call in calls]
-    if any(plan.is_limited for plan in plans):
+    if any(options.is_limited for options in plans):
         varying["limit_key"] = limits.declare(calls)
     topics.update(*map(topics_of, plans))
     return rows.insert_many(shared, varying, keep_twins=keep_twins, meanwhile=meanwhile)

@@ -11,8 +11,8 @@ from zlib import crc32
 import msgspec
 from django.db import OperationalError
 
-from django_bgtasks.job import SUCCEEDED, Job
-from django_bgtasks.store.sql import fetch_by_index
+from django_bgtasks.db.sql import fetch_by_index
+from django_bgtasks.store.attempt import SUCCEEDED, Attempt
 
 _LOCK_NOT_AVAILABLE = "55P03"
 
@@ -90,35 +90,35 @@ def claim(
     return rows, False
 
 
-def succeed(jobs: Sequence[Job], *, wait: bool) -> list[Job]:
-    """Record the successes that nothing else hangs on. Return the other jobs."""
-    alike: dict[int, list[Job]] = defaultdict(list)
+def succeed(attempts: Sequence[Attempt], *, wait: bool) -> list[Attempt]:
+    """Record the successes that nothing else hangs on. Return the other attempts."""
+    alike: dict[int, list[Attempt]] = defaultdict(list)
     each, others = [], []
-    for job in jobs:
-        if job.outcome is SUCCEEDED:
-            alike[job.claim.token].append(job)
-        elif job.outcome.is_plain_success:
-            each.append(job)
+    for attempt in attempts:
+        if attempt.outcome is SUCCEEDED:
+            alike[attempt.claim.token].append(attempt)
+        elif attempt.outcome.is_plain_success:
+            each.append(attempt)
         else:
-            others.append(job)
+            others.append(attempt)
     for token, batch in alike.items():
         if len(batch) < _MANY and (each or len(alike) > 1):
             each += batch
             continue
-        params = {"token": token, "ids": _array([job.id for job in batch])}
+        params = {"token": token, "ids": _array([attempt.id for attempt in batch])}
         if len(ended := _try(_SUCCEED_ALIKE, params, wait)) < len(batch):
             ended_ids = set(ended)
-            others += [job for job in batch if job.id not in ended_ids]
+            others += [attempt for attempt in batch if attempt.id not in ended_ids]
     if each:
         # A stale claim and a fresh one on the same task may end together.
-        by_id = {job.id: job for job in each}
+        by_id = {attempt.id: attempt for attempt in each}
         params = {
             "ids": _array(list(by_id)),
-            "tokens": _json({job.id: job.claim.token for job in each}),
-            "results": _json({job.id: job.outcome.result for job in each}),
+            "tokens": _json({attempt.id: attempt.claim.token for attempt in each}),
+            "results": _json({attempt.id: attempt.outcome.result for attempt in each}),
         }
         recorded = {by_id[task_id] for task_id in _try(_SUCCEED_EACH, params, wait)}
-        others += [job for job in each if job not in recorded]
+        others += [attempt for attempt in each if attempt not in recorded]
     return others
 
 

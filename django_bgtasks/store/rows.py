@@ -8,8 +8,10 @@ from typing import Any
 
 import msgspec
 
-from django_bgtasks.store import clock, overlap, tables
-from django_bgtasks.store.sql import marks
+from django_bgtasks.db import clock, overlap
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.sql import marks
+from django_bgtasks.models import Task
 
 Columns = Mapping[str, Any]
 # In a plan's value for one of these, a number is seconds from now on the database's clock.
@@ -35,7 +37,7 @@ def insert_many(
     Return the ids in order, unless `keep_twins` lets rows with a taken `unique_key` be dropped.
     `meanwhile` is called if there is a way to do that while the server works.
     """
-    db = tables.connection()
+    db = queue_connection()
     head = f"INSERT INTO bgtasks_task ({', '.join([*shared, *varying])})"
     tail = _KEEP_TWIN.get(db.vendor, _KEEP_TWIN["other"]) if keep_twins else ""
     constants = [_adapt(value, db.vendor) for value in shared.values()]
@@ -89,8 +91,8 @@ def _joined(column: str, values: Sequence[Any]) -> str:
 
 @cache
 def _cast(column: str) -> str:
-    field = tables.model("Task")._meta.get_field(column)
-    return str(field.db_type(tables.connection())).partition("(")[0]
+    field = Task._meta.get_field(column)
+    return str(field.db_type(queue_connection())).partition("(")[0]
 
 
 def _adapt(value: Any, vendor: str) -> Any:

@@ -2,18 +2,16 @@
 
 from datetime import datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.base import ModelState
 
-from django_bgtasks.calls import Call, Plan
-from django_bgtasks.store import clock, tables
+from django_bgtasks.db import clock
+from django_bgtasks.models import Task
+from django_bgtasks.store.calls import Call, EnqueueOptions
 from django_bgtasks.store.plans import blank_row, columns_of, instant
 from django_bgtasks.store.rows import INSTANTS, ON_TWIN
-
-if TYPE_CHECKING:
-    from django_bgtasks.models import Task
 
 
 class TwinExists(Exception):
@@ -24,7 +22,7 @@ def insert(db: BaseDatabaseWrapper, call: Call, keys: dict[str, str | None]) -> 
     """Insert `call`, with `keys` as further columns."""
     given = {"payload": call.payload, **keys}
     can_return = db.features.can_return_columns_from_insert
-    statement = _statement(call.plan, tuple(given), db.vendor, can_return)
+    statement = _statement(call.options, tuple(given), db.vendor, can_return)
     with db.cursor() as cursor:
         cursor.execute(statement.sql, [*statement.params, *given.values()])
         if not can_return and cursor.rowcount:
@@ -46,9 +44,11 @@ def insert(db: BaseDatabaseWrapper, call: Call, keys: dict[str, str | None]) -> 
 class _Statement:
     """The INSERT for a plan, with all that is the same for each call worked out beforehand."""
 
-    def __init__(self, plan: Plan, given: tuple[str, ...], vendor: str, can_return: bool) -> None:
+    def __init__(
+        self, options: EnqueueOptions, given: tuple[str, ...], vendor: str, can_return: bool
+    ) -> None:
         # With the defaults written out, PostgreSQL need not look up and parse each of them.
-        self.row = blank_row() | columns_of(plan)
+        self.row = blank_row() | columns_of(options)
         self.moments = {name: self.row[name] for name in INSTANTS if self.row[name] is not None}
         self.params: list[Any] = []
         values = {
@@ -85,6 +85,6 @@ def _as_task(values: dict[str, object], alias: str) -> "Task":
     """Build the instance as unpickling does, in a tenth of the time of `Task(...)`."""
     state = ModelState()
     state.db, state.adding = alias, False
-    task: Task = object.__new__(tables.model("Task"))
+    task: Task = object.__new__(Task)
     task.__dict__.update(values, _state=state, _loaded=values)
     return task

@@ -1,17 +1,12 @@
 """Letting time pass at once, for tests."""
 
-from typing import TYPE_CHECKING
-
 from django.db.models import QuerySet
 
 from django_bgtasks.conf import settings
+from django_bgtasks.db.fields import Now, SecondsUntil
+from django_bgtasks.db.transactions import transactional
+from django_bgtasks.models import LimitNudge, LimitStart, Task
 from django_bgtasks.status import Status
-from django_bgtasks.store import tables
-from django_bgtasks.store.clock import Now, SecondsUntil
-from django_bgtasks.store.transactions import transactional
-
-if TYPE_CHECKING:
-    from django_bgtasks.models import Task
 
 # Past the due time by more than SQLite's clock rounds off.
 _MARGIN = 0.002
@@ -20,8 +15,8 @@ _MARGIN = 0.002
 @transactional
 def skip_next_wait(unfinished: "QuerySet[Task]") -> bool:
     """Forget the starts that rates count, or move on to the next due time. False if neither."""
-    if tables.starts().all().delete()[0]:
-        tables.nudges().update(due_at=Now())
+    if LimitStart.objects.all().delete()[0]:
+        LimitNudge.objects.update(due_at=Now())
         return True
     scheduled = unfinished.filter(status=Status.SCHEDULED).order_by("run_after")
     if (seconds := scheduled.values_list(SecondsUntil("run_after"), flat=True).first()) is None:

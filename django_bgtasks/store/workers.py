@@ -4,41 +4,41 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from django_bgtasks.conf import settings
-from django_bgtasks.job import Outcome, Problem, Verdict
+from django_bgtasks.db import deleting
+from django_bgtasks.db.fields import Now
+from django_bgtasks.db.sql import among, batches, distinct_sql, fetch_by_index
+from django_bgtasks.db.transactions import locking, transactional
+from django_bgtasks.models import Task, TaskError, WorkerProcess
 from django_bgtasks.status import Status
-from django_bgtasks.store import deleting, flow, outcomes, tables
-from django_bgtasks.store.clock import Now
-from django_bgtasks.store.flow import Locked
-from django_bgtasks.store.outcomes import Failure
-from django_bgtasks.store.sql import among, batches, distinct_sql, fetch_by_index
-from django_bgtasks.store.transactions import locking, transactional
+from django_bgtasks.store import complete, transitions
+from django_bgtasks.store.attempt import Outcome, Problem, Verdict
+from django_bgtasks.store.complete import Failure
+from django_bgtasks.store.transitions import Locked
 
 # Gives the outcome for one of a worker's running tasks.
 Judge = Callable[[Locked], Outcome]
 
 
 def register(worker_id: int, details: Mapping[str, Any]) -> None:
-    row = tables.model("WorkerProcess")(
-        id=worker_id, started_at=Now(), heartbeat_at=Now(), **details
-    )
+    row = WorkerProcess(id=worker_id, started_at=Now(), heartbeat_at=Now(), **details)
     # A conflict means that the reply to an earlier try was lost.
-    tables.workers().bulk_create([row], ignore_conflicts=True)
+    WorkerProcess.objects.bulk_create([row], ignore_conflicts=True)
 
 
 def beat(worker_ids: Collection[int]) -> set[int]:
     """Renew heartbeats. Return the workers that were given up for dead, and stay so."""
-    rows = tables.workers().filter(pk__in=among(worker_ids))
+    rows = WorkerProcess.objects.filter(pk__in=among(worker_ids))
     if rows.update(heartbeat_at=Now()) == len(worker_ids):
         return set()
     return set(worker_ids) - set(rows.values_list("pk", flat=True))
 
 
 def mark_stopping(worker_ids: Collection[int]) -> None:
-    tables.workers().filter(pk__in=among(worker_ids)).update(is_stopping=True)
+    WorkerProcess.objects.filter(pk__in=among(worker_ids)).update(is_stopping=True)
 
 
 def unregister(worker_id: int) -> None:
-    tables.workers().filter(pk=worker_id).delete()
+    WorkerProcess.objects.filter(pk=worker_id).delete()
 
 
 @transactional
@@ -47,10 +47,10 @@ def bury_silent(is_trusted: Callable[[], bool] = lambda: True) -> list[str]:
 
     `is_trusted` is asked after the read, as an outage may be what the read had to wait for.
     """
-    silent = list(locking(tables.workers().filter(heartbeat_at__lt=Now(-settings.DEAD_AFTER))))
+    silent = list(locking(WorkerProcess.objects.filter(heartbeat_at__lt=Now(-settings.DEAD_AFTER))))
     if not is_trusted():
         return []
-    deleting.where_in(tables.workers(), "id", [worker.pk for worker in silent])
+    deleting.where_in(WorkerProcess.objects.all(), "id", [worker.pk for worker in silent])
     return [str(worker) for worker in silent]
 
 
@@ -64,7 +64,7 @@ def vanished() -> list[int]:
 
 
 def crashed(reason: str) -> Outcome:
-    problem = Problem(outcomes.CRASH, reason)
+    problem = Problem(complete.CRASH, reason)
     return Outcome(Verdict.CRASHED, problem=problem, delay=settings.RECOVERY_DELAY)
 
 
@@ -80,7 +80,7 @@ def release(
     A `failed` list is added to before each commit, so it outlasts a lost reply.
     """
     failed = [] if failed is None else failed
-    running = tables.tasks().filter(status=Status.RUNNING, worker_id=worker_id)
+    running = Task.rows.filter(status=Status.RUNNING, worker_id=worker_id)
     claims = sorted(set(running.values_list("id", "claim")) - set(keep))
     count = skipped = 0
     for batch in batches(claims):
@@ -91,9 +91,9 @@ def release(
 
 @transactional
 def _release(claims: dict[int, int | None], judge: Judge, failed: list[Failure]) -> tuple[int, int]:
-    rows = flow.lock(claims)
+    rows = transitions.lock(claims)
     attempts = [(row, judge(row)) for row in rows if row.claim == claims[row.id]]
-    failed += outcomes.settle(attempts)
+    failed += complete.settle(attempts)
     failed += [
         (row, outcome.problem)
         for row, outcome in attempts
@@ -105,6 +105,6 @@ def _release(claims: dict[int, int | None], judge: Judge, failed: list[Failure])
 def committed(failures: Collection[Failure]) -> list[Failure]:
     """Return each of these failures that is in its task's history, once."""
     by_error = {(row.id, row.attempts, problem.type): (row, problem) for row, problem in failures}
-    errors = tables.errors().filter(task_id__in=among(row.id for row, _ in failures))
+    errors = TaskError.objects.filter(task_id__in=among(row.id for row, _ in failures))
     stored = set(errors.values_list("task_id", "attempt", "type"))
     return [failure for error, failure in by_error.items() if error in stored]

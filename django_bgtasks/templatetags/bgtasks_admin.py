@@ -9,12 +9,12 @@ from django import template
 from django.utils import dateformat, timezone
 from django.utils.html import format_html, format_html_join
 
-from django_bgtasks import wording
-from django_bgtasks.store import clock
-from django_bgtasks.store.overview import Count, FailureGroup
+from django_bgtasks.db import clock
+from django_bgtasks.presentation import formatting
+from django_bgtasks.store.reports.overview import Count, FailureGroup
 
 register = template.Library()
-register.filter("duration", wording.duration)
+register.filter("duration", formatting.duration)
 
 
 @register.inclusion_tag("admin/django_bgtasks/overview.html", takes_context=True)
@@ -42,7 +42,7 @@ def moment(context: template.Context, value: datetime) -> str:
         '<time datetime="{}" title="{}">{}</time>',
         instant.isoformat(),
         exact(value),
-        wording.relative((instant - context["now"]).total_seconds()),
+        formatting.relative((instant - context["now"]).total_seconds()),
     )
 
 
@@ -53,17 +53,17 @@ def exact(value: datetime) -> str:
 
 @register.filter
 def ago(seconds: float) -> str:
-    return wording.relative(-seconds)
+    return formatting.relative(-seconds)
 
 
 @register.filter
 def until(start: datetime, end: datetime) -> str:
-    return wording.duration((clock.aware(end) - clock.aware(start)).total_seconds())
+    return formatting.duration((clock.aware(end) - clock.aware(start)).total_seconds())
 
 
 @register.filter
 def number(value: Count | float) -> str:
-    return wording.number(*value) if isinstance(value, Count) else wording.number(value)
+    return formatting.number(*value) if isinstance(value, Count) else formatting.number(value)
 
 
 @register.filter

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 from asgiref.sync import sync_to_async
 
 from django_bgtasks import codec, registry
-from django_bgtasks.definition import Definition
-from django_bgtasks.methods import BoundMethod, ClassMethod
 from django_bgtasks.status import PENDING, status_in
-from django_bgtasks.store import tables
+from django_bgtasks.task.definition import Definition
+from django_bgtasks.task.methods import BoundMethod, ClassMethod
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
@@ -21,7 +20,9 @@ def enqueued(task: Any = None) -> list["Task"]:
 
     A method that is taken from an instance or a class stands for the calls made through that.
     """
-    waiting = tables.tasks().filter(status_in(*PENDING)).order_by("id")
+    from django_bgtasks.models import Task
+
+    waiting = Task.rows.filter(status_in(*PENDING)).order_by("id")
     if task is None:
         return list(waiting)
     rows = waiting.filter(name=_definition(task).name)

@@ -12,18 +12,17 @@ from django.db.transaction import TransactionManagementError
 
 from django_bgtasks import options, registry
 from django_bgtasks.exceptions import Interruption
-from django_bgtasks.job import HANDED_BACK, Job, Verdict
 from django_bgtasks.status import Status
-from django_bgtasks.store import agenda, claims, outcomes, skipping, tables
-from django_bgtasks.store.tallies import Tallies
+from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Verdict
 from django_bgtasks.testing import savepoints
-from django_bgtasks.worker import logs, verdicts
-from django_bgtasks.worker.housekeeper import CHORES
-from django_bgtasks.worker.runner import Runner
-from django_bgtasks.worker.slate import blank_context
+from django_bgtasks.worker import logs
+from django_bgtasks.worker.engine import verdicts
+from django_bgtasks.worker.thread_connections import blank_context
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
+    from django_bgtasks.store.stats import Tallies
+    from django_bgtasks.worker.engine.runner import Runner
 
 MAX_ATTEMPTS = 1000
 # Anything else is meant for the test run: Ctrl-C, `pytest.fail()`, a test's timeout.
@@ -44,6 +43,10 @@ def run_tasks(
     of the first task that fails for good. `max_attempts` is how many are allowed beyond one for
     each task that is already there.
     """
+    from django_bgtasks.store import claim
+    from django_bgtasks.store.stats import Tallies
+    from django_bgtasks.worker.engine.runner import Runner
+
     registry.discover()
     unfinished = _unfinished_in(queues)
     runner, tallies = Runner(), Tallies()
@@ -53,14 +56,14 @@ def run_tasks(
         if attempts.total() >= allowed:
             raise _too_many_attempts(attempts)
         attempts[name] += 1
-        request = claims.Request(queue_name=queue_name, limit=1, only_id=task_id, choose=list)
-        for job in claims.claim(request).jobs:
-            error = _attempt(runner, job)
+        request = claim.Request(queue_name=queue_name, limit=1, only_id=task_id, choose=list)
+        for attempt in claim.claim(request).attempts:
+            error = _attempt(runner, attempt)
             ends_test = error is not None and not isinstance(error, _TASK_ERRORS)
             if ends_test:
-                job.outcome = HANDED_BACK
-            _record(job, tallies)
-            has_failed = job.outcome.verdict is Verdict.FAILED
+                attempt.outcome = HANDED_BACK
+            _record(attempt, tallies)
+            has_failed = attempt.outcome.verdict is Verdict.FAILED
             if error is not None and (ends_test or (raise_failures and has_failed)):
                 raise error
     tallies.write()
@@ -82,8 +85,10 @@ async def arun_tasks(
 
 def _unfinished_in(queues: str | Iterable[str] | None) -> "QuerySet[Task]":
     """Return the tasks that have not ended, in those of `queues` that are not paused."""
-    paused = tables.queues().filter(paused=True).values("name")
-    tasks = tables.tasks().filter(finished_at=None).exclude(queue_name__in=paused)
+    from django_bgtasks.models import Queue, Task
+
+    paused = Queue.objects.filter(paused=True).values("name")
+    tasks = Task.rows.filter(finished_at=None).exclude(queue_name__in=paused)
     if queues is None:
         return tasks
     names = queues.split(",") if isinstance(queues, str) else queues
@@ -92,6 +97,9 @@ def _unfinished_in(queues: str | Iterable[str] | None) -> "QuerySet[Task]":
 
 def _due_tasks(unfinished: "QuerySet[Task]", delayed: bool) -> Iterator[tuple[int, str, str]]:
     """Yield the most urgent task of all the queues, each time once the housekeeping is done."""
+    from django_bgtasks.store import agenda, skipping
+    from django_bgtasks.worker.supervisor.housekeeping import CHORES
+
     ready = unfinished.filter(status=Status.READY).order_by("claim_order", "id")
     while True:
         due_in = agenda.read()._asdict()
@@ -103,26 +111,28 @@ def _due_tasks(unfinished: "QuerySet[Task]", delayed: bool) -> Iterator[tuple[in
             return
 
 
-def _attempt(runner: Runner, job: Job) -> BaseException | None:
+def _attempt(runner: "Runner", attempt: Attempt) -> BaseException | None:
     """Run one attempt in a fresh context, and return what it raised, if anything."""
-    job.definition = registry.by_name.get(job.name)
-    if job.definition is None:
-        job.outcome = verdicts.of_unknown(job)
+    attempt.definition = registry.by_name.get(attempt.name)
+    if attempt.definition is None:
+        attempt.outcome = verdicts.of_unknown(attempt)
         return None
-    if not job.definition.is_async:
-        return blank_context().run(runner.run, job, savepoints.roll_back_leftovers)
-    error = blank_context().run(async_to_sync(runner.arun), job)
+    if not attempt.definition.is_async:
+        return blank_context().run(runner.run, attempt, savepoints.roll_back_leftovers)
+    error = blank_context().run(async_to_sync(runner.arun), attempt)
     with suppress(TransactionManagementError):
         savepoints.roll_back_leftovers()
     return error
 
 
-def _record(job: Job, tallies: Tallies) -> None:
-    if not job.is_recorded:
-        condemned = outcomes.record([job], wait=True).condemned
+def _record(attempt: Attempt, tallies: "Tallies") -> None:
+    from django_bgtasks.store import complete
+
+    if not attempt.is_recorded:
+        condemned = complete.record([attempt], wait=True).condemned
         logs.report_failures(condemned)
         tallies.count_failures(row for row, _ in condemned)
-    tallies.count([job])
+    tallies.count([attempt])
 
 
 def _too_many_attempts(attempts: Counter[str]) -> AssertionError:

@@ -12,7 +12,7 @@ from typing import Any
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_bgtasks.worker.slate import left_open_error
+from django_bgtasks.worker.thread_connections import left_open_error
 
 # These are undocumented, but `assertNumQueries` sees a task's queries only through them.
 _SHARED_WITH_THE_TEST = ("queries_log", "force_debug_cursor")

@@ -11,9 +11,10 @@ from typing import Any
 from django import db as django_db
 from django.db.utils import load_backend
 
-from django_bgtasks.store import tables, tuning
-from django_bgtasks.store.keepalives import usual_patience
-from django_bgtasks.store.transactions import TURNS
+from django_bgtasks.db import tuning
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.keepalives import usual_patience
+from django_bgtasks.db.transactions import TURNS
 
 # Of the project's `OPTIONS`. The last three could keep several statements from being sent as one.
 _NOT_FOR_A_WORKER = (
@@ -56,7 +57,7 @@ def open_private(alias: str, patience: float) -> Any:
     config["CONN_HEALTH_CHECKS"] = False
     for unwanted in _NOT_FOR_A_WORKER:
         options.pop(unwanted, None)
-    db = load_backend(config["ENGINE"]).DatabaseWrapper(config, tables.alias())
+    db = load_backend(config["ENGINE"]).DatabaseWrapper(config, queue_alias())
     options.update(timeouts(db, patience))
     limit_reads(db, patience)
     seconds = math.ceil(patience)

@@ -9,11 +9,11 @@ from typing import Any
 from django import db as django_db
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import tables
-from django_bgtasks.store.keepalives import usual_patience
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.keepalives import usual_patience
 from django_bgtasks.worker import connections
 from django_bgtasks.worker.connections import Query
-from django_bgtasks.worker.loop import Loop, news
+from django_bgtasks.worker.loop import Loop, log_throttle
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +44,11 @@ class DatabaseLoop(Loop):
         raise NotImplementedError
 
     def open(self) -> Any:
-        alias = (self.is_direct and settings.DIRECT_DATABASE) or tables.alias()
+        alias = (self.is_direct and settings.DIRECT_DATABASE) or queue_alias()
         return connections.open_private(alias, self.patience)
 
     def run(self) -> None:
-        self.db = django_db.connections[tables.alias()] = self.open()
+        self.db = django_db.connections[queue_alias()] = self.open()
         self.db.execute_wrappers.append(self._on_query)
         try:
             super().run()
@@ -70,7 +70,7 @@ class DatabaseLoop(Loop):
         if not isinstance(error, OUTAGES):
             super().on_error(error)
         # One dropped connection is routine, and one loop can speak for the whole process.
-        elif self._is_failing and news.is_fresh("outage"):
+        elif self._is_failing and log_throttle.allows("outage"):
             self._has_warned = True
             reason = " ".join(str(error).split())
             logger.warning("Waiting for the database: %s", reason)
@@ -92,7 +92,7 @@ class DatabaseLoop(Loop):
     def _on_success(self) -> None:
         self.db.queries_log.clear()
         if self._has_warned:
-            news.forget("outage")
+            log_throttle.forget("outage")
             logger.info("The database is back.")
         self._is_failing = self._has_warned = False
         if self._stretch > 1 and monotonic() - self._cut_at > self.patience:

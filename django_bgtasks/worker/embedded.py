@@ -7,16 +7,12 @@ from dataclasses import replace
 from datetime import timedelta
 
 from django_bgtasks import registry
+from django_bgtasks.db import notify
 from django_bgtasks.exceptions import ClaimLost, WorkerStopped
-from django_bgtasks.job import HANDED_BACK, current_job
-from django_bgtasks.store import wakeups
+from django_bgtasks.store.attempt import HANDED_BACK, current_attempt
 from django_bgtasks.worker.config import Config
-from django_bgtasks.worker.declarer import Declarer
-from django_bgtasks.worker.engine import Engine
-from django_bgtasks.worker.heartbeat import new_worker_id
+from django_bgtasks.worker.engine.slots import Deadlines
 from django_bgtasks.worker.hosting import Hosted
-from django_bgtasks.worker.keeper import Keeper
-from django_bgtasks.worker.slots import Deadlines
 
 logger = logging.getLogger(__name__)
 
@@ -58,12 +54,12 @@ class Worker(Hosted):
             return True
         self.drain()
         engine = self._engine
-        if current_job.get() in engine.held:
+        if current_attempt.get() in engine.held:
             # A task would be waiting for itself.
             return False
         if not self.wait(self.config.grace):
-            for job in engine.executor.running():
-                engine.overseer.interrupt(job, WorkerStopped("The worker was stopped."))
+            for attempt in engine.executor.running():
+                engine.overseer.interrupt(attempt, WorkerStopped("The worker was stopped."))
         return self.wait(_SAFE_POINT_PATIENCE)
 
     def drain(self) -> None:
@@ -71,15 +67,20 @@ class Worker(Hosted):
             self._engine.drain()
 
     def _prepare(self) -> None:
+        from django_bgtasks.worker.engine.engine import Engine
+        from django_bgtasks.worker.engine.schedule_sync import ScheduleSync
+        from django_bgtasks.worker.supervisor.heartbeat import new_worker_id
+        from django_bgtasks.worker.supervisor.maintenance import Maintenance
+
         registry.discover()
         slots = self.config.threads + self.config.async_tasks
         self._engine = Engine(self.config, new_worker_id(), Deadlines(slots, shared=False))
-        self._keeper = Keeper(self.config, self._begin_again)
-        self._declarer = Declarer(self._engine, self._keeper.housekeeper.fire_schedules)
+        self._keeper = Maintenance(self.config, self._begin_again)
+        self._declarer = ScheduleSync(self._engine, self._keeper.housekeeper.fire_schedules)
 
     def _serve(self) -> None:
         engine, keeper = self._engine, self._keeper
-        keeper.heartbeat.on_registered = lambda: engine.hint(wakeups.ANY_QUEUE)
+        keeper.heartbeat.on_registered = lambda: engine.hint(notify.ANY_QUEUE)
         keeper.heartbeat.add(engine.worker_id, os.getpid(), engine.deadlines)
         engine.on_housekeeping = keeper.housekeeper.wake
         engine.on_last_claim.append(lambda: keeper.heartbeat.mark_stopping(engine.worker_id))
@@ -89,9 +90,11 @@ class Worker(Hosted):
             keeper.settle(engine.worker_id, lambda row: HANDED_BACK)
 
     def _begin_again(self, worker_id: int) -> None:
+        from django_bgtasks.worker.supervisor.heartbeat import new_worker_id
+
         logger.warning("This worker was taken for dead. It stops its tasks and starts anew.")
         engine = self._engine
         engine.worker_id = new_worker_id()
         self._keeper.heartbeat.add(engine.worker_id, os.getpid(), engine.deadlines)
-        for job in engine.held.copy():
-            engine.overseer.interrupt(job, ClaimLost("This worker was taken for dead."))
+        for attempt in engine.held.copy():
+            engine.overseer.interrupt(attempt, ClaimLost("This worker was taken for dead."))

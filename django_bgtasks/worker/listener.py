@@ -7,14 +7,15 @@ from secrets import token_hex
 from time import monotonic
 
 from django_bgtasks.conf import settings
-from django_bgtasks.store import tables, wakeups
-from django_bgtasks.store.sql import fetch
+from django_bgtasks.db import notify
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.sql import fetch
 from django_bgtasks.worker.database import DatabaseLoop
-from django_bgtasks.worker.loop import Alarm
+from django_bgtasks.worker.loop import SocketSleeper
 
 logger = logging.getLogger(__name__)
 
-_ECHO_DELAY = wakeups.QUIET_PERIOD + 0.001
+_ECHO_DELAY = notify.QUIET_PERIOD + 0.001
 
 
 class Listener(DatabaseLoop):
@@ -30,22 +31,22 @@ class Listener(DatabaseLoop):
         self.is_listening = False
         self._echoes: dict[str, float] = {}
         self._ping_at = 0.0
-        self._alarm = Alarm()
+        self._socket_sleeper = SocketSleeper()
 
     def run(self) -> None:
-        wakeups.local_listeners.append(self.on_hint)
+        notify.local_listeners.append(self.on_hint)
         try:
-            if wakeups.can_notify(tables.connection()):
+            if notify.can_notify(queue_connection()):
                 super().run()
             while not self.is_stopped:
-                self._alarm.wait(None)
+                self._socket_sleeper.wait(None)
         finally:
-            wakeups.local_listeners.remove(self.on_hint)
-            self._alarm.close()
+            notify.local_listeners.remove(self.on_hint)
+            self._socket_sleeper.close()
 
     def work(self) -> float:
         if self.db.connection is None and not self._listen():
-            self._alarm.wait(None)
+            self._socket_sleeper.wait(None)
             return 0
         with self.db.wrap_database_errors:
             link = self.db.connection.pgconn
@@ -63,10 +64,10 @@ class Listener(DatabaseLoop):
         return min([self._ping_at, *self._echoes.values()]) - monotonic()
 
     def sleep(self, seconds: float) -> None:
-        self._alarm.wait(seconds, *filter(None, [self.db.connection]))
+        self._socket_sleeper.wait(seconds, *filter(None, [self.db.connection]))
 
     def wake(self) -> None:
-        self._alarm.ring()
+        self._socket_sleeper.wake()
 
     def disconnect(self) -> None:
         self.is_listening = False
@@ -88,7 +89,7 @@ class Listener(DatabaseLoop):
             for channel in self.channels:
                 cursor.execute(f"LISTEN {channel}")
         self.is_listening = True
-        for missed in (wakeups.ANY_QUEUE, wakeups.HOUSEKEEPING):
+        for missed in (notify.ANY_QUEUE, notify.HOUSEKEEPING):
             self.on_hint(missed)
         return True
 

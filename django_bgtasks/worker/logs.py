@@ -4,13 +4,15 @@ import logging
 from collections.abc import Iterable
 from functools import cache
 from logging.handlers import WatchedFileHandler
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
-from django_bgtasks.job import current_job
-from django_bgtasks.store.outcomes import Failure
+from django_bgtasks.store.attempt import current_attempt
+
+if TYPE_CHECKING:
+    from django_bgtasks.store.complete import Failure
 
 logger = logging.getLogger("django_bgtasks.tasks")
 # Nobody disables this one by name, so it tells when `disable_existing_loggers` has been at work.
@@ -57,8 +59,8 @@ def label_records() -> None:
 
     def make_labelled_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        if (job := current_job.get()) is not None:
-            vars(record).update(fields(job.name, job.id, job.attempt))
+        if (attempt := current_attempt.get()) is not None:
+            vars(record).update(fields(attempt.name, attempt.id, attempt.number))
         return record
 
     logging.setLogRecordFactory(make_labelled_record)
@@ -69,7 +71,7 @@ def fields(name: str, task_id: int, attempt: int) -> dict[str, object]:
     return {"bgtask_name": name, "bgtask_id": task_id, "bgtask_attempt": attempt}
 
 
-def report_failures(failures: Iterable[Failure]) -> None:
+def report_failures(failures: "Iterable[Failure]") -> None:
     """Log the final failures that no exception announced, such as crashes."""
     for row, problem in failures:
         logger.error(

@@ -8,19 +8,19 @@ from multiprocessing.connection import wait
 from time import monotonic
 from typing import Any
 
-from django_bgtasks.backoff import IdleSleep
+from django_bgtasks.scheduling.backoff import IdleSleep
 
 logger = logging.getLogger(__name__)
 
 
-class Bell:
+class Sleeper:
     """Ends a sleep early. Unlike `threading.Event` it is safe to ring from a signal handler."""
 
     def __init__(self) -> None:
         self._silence = threading.Lock()
         self._silence.acquire()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         if self._silence.locked():
             with suppress(RuntimeError):  # Another thread rang in between.
                 self._silence.release()
@@ -29,14 +29,14 @@ class Bell:
         return self._silence.acquire(timeout=min(max(seconds, 0), 3600))
 
 
-class Alarm:
+class SocketSleeper:
     """A bell for a thread that also waits on sockets or pipes."""
 
     def __init__(self) -> None:
         self._ear, self._button = socket.socketpair()
         self._button.setblocking(False)
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(OSError):
             self._button.send(b"!")
 
@@ -50,13 +50,13 @@ class Alarm:
         self._button.close()
 
 
-class News:
+class LogThrottle:
     """Keeps trouble that lasts from filling the log: each topic gets a line a minute."""
 
     def __init__(self) -> None:
         self._told_at: dict[object, float] = {}
 
-    def is_fresh(self, topic: object) -> bool:
+    def allows(self, topic: object) -> bool:
         if topic in self._told_at and monotonic() - self._told_at[topic] < 60:
             return False
         self._told_at[topic] = monotonic()
@@ -66,7 +66,7 @@ class News:
         self._told_at.pop(topic, None)
 
 
-news = News()
+log_throttle = LogThrottle()
 
 
 class Loop:
@@ -75,7 +75,7 @@ class Loop:
     def __init__(self) -> None:
         self.role = type(self).__name__.lower()
         self.is_stopped = False
-        self._bell = Bell()
+        self._sleeper = Sleeper()
         self._error_sleep = IdleSleep(0.05, 1)
         self._thread = threading.Thread(target=self.run, name=f"bgtasks-{self.role}", daemon=True)
 
@@ -98,10 +98,10 @@ class Loop:
                 self.sleep(seconds)
 
     def sleep(self, seconds: float) -> None:
-        self._bell.wait(seconds)
+        self._sleeper.wait(seconds)
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._sleeper.wake()
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -112,7 +112,7 @@ class Loop:
             self._thread.join(timeout)
 
     def on_error(self, error: Exception) -> None:
-        if news.is_fresh((self.role, type(error))):
+        if log_throttle.allows((self.role, type(error))):
             logger.error("The %s failed, and will try again.", self.role, exc_info=error)
 
 

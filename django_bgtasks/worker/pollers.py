@@ -14,14 +14,14 @@ from typing import Any, TypedDict, Unpack, overload
 from asgiref.sync import ThreadSensitiveContext
 
 from django_bgtasks import options
-from django_bgtasks.backoff import IdleSleep
 from django_bgtasks.conf import settings
-from django_bgtasks.durations import to_seconds
+from django_bgtasks.scheduling.backoff import IdleSleep
+from django_bgtasks.scheduling.durations import to_seconds
 from django_bgtasks.worker import logs
-from django_bgtasks.worker.coroutines import Lane, Seat
+from django_bgtasks.worker.engine.coroutines import Lane, Seat
 from django_bgtasks.worker.hosting import Hosted
 from django_bgtasks.worker.loop import Loop
-from django_bgtasks.worker.slate import Slate, blank_context
+from django_bgtasks.worker.thread_connections import ThreadConnections, blank_context
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ class Copy(Loop):
         self._idle = IdleSleep(poller.idle_sleep, poller.max_idle_sleep)
         self._poll = None if inspect.isclass(poller.source) else poller.source
         self._cleanup = ExitStack()
-        self._slate: Slate | None = None
+        self._slate: ThreadConnections | None = None
         self._runner: asyncio.Runner | None = None
 
     def run(self) -> None:
@@ -144,7 +144,7 @@ class Copy(Loop):
 
     def _call(self) -> bool:
         if self._slate is None:
-            self._slate = Slate()
+            self._slate = ThreadConnections()
             self._cleanup.callback(self._slate.leave)
         self._slate.prepare()
         try:

@@ -11,10 +11,10 @@ from django import db as django_db
 from django.db.backends.dummy.base import DatabaseWrapper as BareWrapper
 from django.utils.functional import cached_property
 
-from django_bgtasks.backoff import IdleSleep
-from django_bgtasks.job import current_job
-from django_bgtasks.store import tables
-from django_bgtasks.store.keepalives import usual_patience
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.keepalives import usual_patience
+from django_bgtasks.scheduling.backoff import IdleSleep
+from django_bgtasks.store.attempt import current_attempt
 from django_bgtasks.worker.connections import answers, timeouts
 from django_bgtasks.worker.session_state import may_change_session
 
@@ -163,14 +163,16 @@ class ReusedConnection:
     def _wait_for_connection(self) -> None:
         """Outlast a full server, and any short outage of the queue's own database."""
         pause, deadline = IdleSleep(0.01, 0.25), monotonic() + usual_patience()
-        job, alias = current_job.get(), self.db.alias
+        attempt, alias = current_attempt.get(), self.db.alias
         while self.db.connection is None:
             try:
                 self.connect()
             except django_db.OperationalError as error:
-                if job is None or not (alias == tables.alias() or _NO_FREE_SLOT.search(str(error))):
+                if attempt is None or not (
+                    alias == queue_alias() or _NO_FREE_SLOT.search(str(error))
+                ):
                     raise
-                if job.interruption is not None or monotonic() > deadline:
+                if attempt.interruption is not None or monotonic() > deadline:
                     self.is_lost = True
                     raise NoConnection(*error.args) from error
                 sleep(pause.next())

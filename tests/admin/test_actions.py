@@ -8,9 +8,9 @@ from django.contrib.admin.models import LogEntry
 from django.db.models import ProtectedError
 
 from django_bgtasks.admin import actions
-from django_bgtasks.masking import MASK
+from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.models import Queue, Task
-from django_bgtasks.store import retention
+from django_bgtasks.store import prune
 from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_task, add_tasks, ago
 from tests.admin.visitor import ROOT, Visitor
@@ -75,7 +75,7 @@ def test_a_protected_task_is_kept_and_the_page_says_why(operator, monkeypatch):
     def refuse(ids):
         raise ProtectedError("Protected.", {Note(pk=1)})
 
-    monkeypatch.setattr(retention, "delete_rows", refuse)
+    monkeypatch.setattr(prune, "delete_rows", refuse)
     task = add_task("failed")
 
     page = operator.task(task).press("Delete").press(SURE)

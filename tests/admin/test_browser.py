@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from django_bgtasks.models import Task
-from django_bgtasks.store import browse
+from django_bgtasks.store.reports import listing
 from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_task, add_tasks, add_worker
 from tests.admin.visitor import ROOT, Visitor
@@ -95,7 +95,7 @@ def test_an_operator_selects_a_page_of_tasks_and_pauses_a_queue(page, visit):
 
 
 def test_one_click_searches_on_to_the_next_match(page, visit, monkeypatch):
-    monkeypatch.setattr(browse, "WINDOW", 9)
+    monkeypatch.setattr(listing, "WINDOW", 9)
     add_task("succeeded", title="The needle")
     add_tasks("succeeded", 20)
     visit(ROOT + "task/?search=needle")

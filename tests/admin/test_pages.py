@@ -4,13 +4,13 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from django_bgtasks import wording
-from django_bgtasks.admin import listing
-from django_bgtasks.masking import MASK
+from django_bgtasks.admin import task_list
+from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.models import Checkpoint, Progress, Schedule, Tally, Task, TaskError
-from django_bgtasks.queues import pause_queue
+from django_bgtasks.presentation import formatting
 from django_bgtasks.status import Status
-from django_bgtasks.store import browse, tables
+from django_bgtasks.store.reports import listing
+from django_bgtasks.task.queues import pause_queue
 from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_task, add_tasks, add_worker, ago
 from tests.testapp.tasks.admin import charge, sync_account
@@ -68,12 +68,12 @@ def test_the_overview_shows_upcoming_and_broken_schedules(operator):
     Schedule.objects.create(name="Nightly", task_name=echo.name, cron="0 1 * * *")
     assert "Upcoming schedules Nightly" in operator.open().text
 
-    tables.schedules().update(problem="No task is called that.")
+    Schedule.rows.update(problem="No task is called that.")
     assert "“Nightly” cannot run. No task is called that." in operator.open().text
 
 
 def test_the_list_filters_as_typed_and_pages_on(operator, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_SIZE", 2)
+    monkeypatch.setattr(task_list, "PAGE_SIZE", 2)
     wanted = add_tasks("failed", 3, queue_name="mail")
     add_task("failed")
     add_task("ready", queue_name="mail")
@@ -104,7 +104,7 @@ def test_a_bad_filter_is_explained_and_lists_nothing(operator, query, problem):
 
 
 def test_a_search_that_stopped_early_says_so_and_offers_what_an_index_finds(operator, monkeypatch):
-    monkeypatch.setattr(browse, "WINDOW", 9)
+    monkeypatch.setattr(listing, "WINDOW", 9)
     old = add_task("succeeded", ref="order:7")
     add_tasks("succeeded", 10)
 
@@ -255,4 +255,4 @@ def test_no_page_needs_more_queries_for_more_rows(operator):
     ],
 )
 def test_durations_are_short_and_never_round_up_to_sixty(seconds, text):
-    assert wording.duration(seconds) == text
+    assert formatting.duration(seconds) == text

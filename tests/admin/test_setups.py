@@ -7,7 +7,7 @@ import pytest
 from django.db import connection, connections
 
 from django_bgtasks.models import Progress, Task
-from django_bgtasks.store import control
+from django_bgtasks.store import actions
 from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_task, add_worker, ago
 from tests.admin.visitor import Visitor
@@ -92,9 +92,9 @@ def test_a_lasting_connection_serves_each_page_again_and_again(transactional_db)
 
 def test_a_large_retry_commits_as_it_goes_under_atomic_requests(transactional_db, monkeypatch):
     monkeypatch.setitem(connections.settings["default"], "ATOMIC_REQUESTS", True)
-    in_transaction, id_batches = [], control._id_batches
+    in_transaction, id_batches = [], actions._id_batches
     monkeypatch.setattr(
-        control,
+        actions,
         "_id_batches",
         lambda *args: in_transaction.append(connection.in_atomic_block) or id_batches(*args),
     )

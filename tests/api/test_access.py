@@ -9,7 +9,7 @@ from django.db import OperationalError, connection
 from django.urls import reverse
 
 from django_bgtasks.models import Schedule, Task
-from django_bgtasks.store import browse
+from django_bgtasks.store.reports import listing
 from tests.api.conftest import Api
 from tests.testapp.tasks.outside import private
 
@@ -75,7 +75,7 @@ def test_an_outage_is_a_503(api, monkeypatch):
     def fail(*args, **kwargs):
         raise OperationalError("connection to db.internal refused")
 
-    monkeypatch.setattr(browse, "page", fail)
+    monkeypatch.setattr(listing, "page", fail)
 
     response = api.get("tasks")
 

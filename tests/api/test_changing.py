@@ -7,8 +7,8 @@ import pytest
 from django.db import connection, connections
 from django.utils import timezone
 
+from django_bgtasks.db.transactions import write_transaction
 from django_bgtasks.models import Progress, Schedule, Task
-from django_bgtasks.store.transactions import write_transaction
 from django_bgtasks.testing import run_tasks
 from tests.testapp.tasks.outside import invoice, private
 from tests.waiting import DEADLINE

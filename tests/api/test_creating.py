@@ -7,7 +7,7 @@ from uuid import UUID
 import pytest
 from django.contrib.auth.models import User
 
-from django_bgtasks.masking import MASK
+from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.models import Task
 from django_bgtasks.testing import run_tasks
 from tests.testapp.models import Book

@@ -5,8 +5,10 @@ from urllib.parse import quote
 import pytest
 from django.db import transaction
 
-from django_bgtasks import options, selection, timetable
+from django_bgtasks import options
 from django_bgtasks.models import Schedule
+from django_bgtasks.presentation import filters
+from django_bgtasks.scheduling import timetable
 from tests.testapp.tasks.outside import private
 
 ODD = [
@@ -48,7 +50,7 @@ def test_in_a_schedule(api, field):
             transaction.set_rollback(True)
 
 
-@pytest.mark.parametrize("name", [*selection.FILTERS, "cursor"])
+@pytest.mark.parametrize("name", [*filters.FILTERS, "cursor"])
 def test_in_a_query(api, name):
     private.enqueue()
     for text in ODD:

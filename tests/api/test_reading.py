@@ -8,9 +8,10 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_bgtasks import enqueue_many
-from django_bgtasks.masking import MASK
+from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.models import Queue, Task
-from django_bgtasks.store import browse, sorting, workers
+from django_bgtasks.store import workers
+from django_bgtasks.store.reports import listing, sorting
 from django_bgtasks.testing import run_tasks
 from tests.testapp.tasks.outside import anything, invoice, private
 
@@ -70,7 +71,7 @@ def test_pages_hold_each_task_once_while_more_arrive(api):
 
 
 def test_next_leads_past_windows_with_no_match(api, monkeypatch):
-    monkeypatch.setattr(browse, "WINDOW", 6)
+    monkeypatch.setattr(listing, "WINDOW", 6)
     needle = private.using(title="Needle").enqueue()
     enqueue_many(private.prepare(n) for n in range(20))
 

@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 from django.db.models import QuerySet
 
-from django_bgtasks.masking import MASK
+from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.models import Schedule
 from tests.testapp.tasks.outside import anything
 

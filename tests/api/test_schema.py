@@ -7,8 +7,9 @@ import jsonschema_rs
 import pytest
 import schemathesis
 
-from django_bgtasks import options, registry, timetable
+from django_bgtasks import options, registry
 from django_bgtasks.models import Schedule, Task
+from django_bgtasks.scheduling import timetable
 from django_bgtasks.store import workers
 from django_bgtasks.testing import run_tasks
 from tests.testapp.models import Book

@@ -1,15 +1,15 @@
 """Imported by the workers of `--break-fencing`: a lost claim is as good as a live one."""
 
-from django_bgtasks.store import claims, flow, outcomes
+from django_bgtasks.store import claim, complete, transitions
 
-fenced_record, true_standing = outcomes.record, claims.standing
+fenced_record, true_standing = complete.record, claim.standing
 
 
 def record(jobs, **options):
     for job in true_standing(jobs)[1] if jobs else ():
-        flow.update([job.id], status="running", claim=job.claim.token)
+        transitions.update([job.id], status="running", claim=job.claim.token)
     return fenced_record(jobs, **options)
 
 
-outcomes.record = record
-claims.standing = lambda jobs: (true_standing(jobs)[0], [])
+complete.record = record
+claim.standing = lambda jobs: (true_standing(jobs)[0], [])

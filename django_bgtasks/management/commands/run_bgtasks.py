@@ -7,14 +7,14 @@ from django.core.management.base import BaseCommand, CommandError
 from django.db import OperationalError, connections
 
 from django_bgtasks import checks
+from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.management.database import missing_migrations
-from django_bgtasks.store import tables
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.connections import open_private
-from django_bgtasks.worker.pidfile import pidfile
-from django_bgtasks.worker.supervisor import StartError, Supervisor
+from django_bgtasks.worker.supervisor.pidfile import pidfile
+from django_bgtasks.worker.supervisor.supervisor import StartError, Supervisor
 
 
 class Command(BaseCommand):
@@ -54,7 +54,7 @@ class Command(BaseCommand):
                 raise CommandError(error) from None
 
     def _check_database(self, config: Config) -> None:
-        db: Any = tables.connection()
+        db: Any = queue_connection()
         if db.vendor == "sqlite" and db.is_in_memory_db():
             raise CommandError(
                 "Worker processes cannot share an in-memory SQLite database. Give it a file, "

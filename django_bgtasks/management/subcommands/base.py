@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 from django.core.management.base import CommandError, CommandParser
 from django.db import Error as DatabaseError
 
-from django_bgtasks import options, selection
+from django_bgtasks import options
+from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.management.database import missing_migrations
 from django_bgtasks.management.terminal import Terminal, escape
 from django_bgtasks.options import Rule
-from django_bgtasks.store import tables
+from django_bgtasks.presentation import filters
 
 _SHORT_FLAGS = {
     "queue_name": "--queue",
@@ -83,10 +84,10 @@ class Subcommand(ABC):
 
     def ids(self, words: Iterable[str]) -> list[int]:
         texts = [text for word in words for text in word.replace(",", " ").split()]
-        return list(dict.fromkeys(self.clean("an id", text, selection.row_id) for text in texts))
+        return list(dict.fromkeys(self.clean("an id", text, filters.row_id) for text in texts))
 
     def filters_given(self) -> dict[str, str]:
-        given = {name: getattr(self.given, name) for name in selection.FILTERS}
+        given = {name: getattr(self.given, name) for name in filters.FILTERS}
         if given["status"] is not None:
             given["status"] = ",".join(given["status"])
         return {name: value for name, value in given.items() if value is not None}
@@ -99,7 +100,7 @@ def flags(name: str) -> list[str]:
 
 def add_filters(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("filters")
-    for name, each in selection.FILTERS.items():
+    for name, each in filters.FILTERS.items():
         action: str | type[Action] = "append" if name == "status" else Once
         group.add_argument(*flags(name), dest=name, action=action, metavar="X", help=each.help)
 
@@ -111,8 +112,8 @@ def failure(message: str, code: Exit = Exit.NO) -> CommandError:
 def explain(error: DatabaseError) -> str:
     """Say why the database failed, or that it needs migrating."""
     # Without a connection, asking would only wait for the same failure again.
-    if tables.connection().connection is not None:
+    if queue_connection().connection is not None:
         with suppress(DatabaseError):
             if message := missing_migrations():
                 return message
-    return escape(f"The database {tables.alias()!r} failed: {' '.join(str(error).split())}")
+    return escape(f"The database {queue_alias()!r} failed: {' '.join(str(error).split())}")

@@ -7,13 +7,14 @@ from typing import ClassVar
 
 from django.db.models import QuerySet
 
-from django_bgtasks import selection
+from django_bgtasks.db.sql import among
 from django_bgtasks.management.subcommands.base import Exit, Subcommand, add_filters, failure
 from django_bgtasks.management.terminal import counted
 from django_bgtasks.models import Task
+from django_bgtasks.presentation import filters
 from django_bgtasks.status import PENDING, Status, status_in
-from django_bgtasks.store import browse, control, retention, tables
-from django_bgtasks.store.sql import among
+from django_bgtasks.store import actions, prune
+from django_bgtasks.store.reports import listing
 
 _MOST_IDS = 10_000
 
@@ -22,7 +23,7 @@ class Change(Subcommand):
     """Changes the status of the tasks that are picked by id or by filters."""
 
     past_tense: ClassVar[str]
-    apply: ClassVar[Callable[[QuerySet[Task], control.OnBatch], int]]
+    apply: ClassVar[Callable[[QuerySet[Task], actions.OnBatch], int]]
     # The statuses that the change applies to.
     statuses: ClassVar[tuple[Status, ...]]
     # Those that filters pick without --status. The others must be asked for by status or id.
@@ -50,7 +51,7 @@ class Change(Subcommand):
             )
         if len(ids) > _MOST_IDS:
             raise failure(f"Give at most {_MOST_IDS:,} ids at once, or use filters.", Exit.USAGE)
-        tasks = tables.tasks().filter(pk__in=among(ids)) if ids else self._matching(named)
+        tasks = Task.rows.filter(pk__in=among(ids)) if ids else self._matching(named)
         skipped = self._skipped(ids, tasks) if ids else {}
         tasks = tasks.filter(status_in(*self.statuses))
         count = tasks.count() if self.given.dry_run else self._change(tasks)
@@ -70,11 +71,11 @@ class Change(Subcommand):
         """Print anything more that the user should know about the changed `tasks`."""
 
     def _matching(self, named: dict[str, str]) -> QuerySet[Task]:
-        filters = selection.filters(named, self.given.subcommand)
-        if not set(filters.statuses) <= set(self.statuses):
+        wanted = filters.read(named, self.given.subcommand)
+        if not set(wanted.statuses) <= set(self.statuses):
             only = f"Only a task that is {_either(self.statuses)} can be {self.past_tense.lower()}."
             raise failure(only, Exit.USAGE)
-        return browse.matching(replace(filters, statuses=filters.statuses or self.default_statuses))
+        return listing.matching(replace(wanted, statuses=wanted.statuses or self.default_statuses))
 
     def _skipped(self, ids: list[int], tasks: QuerySet[Task]) -> dict[int, str | None]:
         statuses = dict(tasks.values_list("id", "status"))
@@ -96,8 +97,8 @@ class Retry(Change):
 
     help = "Run failed or cancelled tasks again."
     past_tense = "Retried"
-    apply = control.retry
-    statuses = control.RETRYABLE
+    apply = actions.retry
+    statuses = actions.RETRYABLE
     default_statuses = (Status.FAILED,)
 
 
@@ -106,8 +107,8 @@ class Cancel(Change):
 
     help = "Cancel tasks, and the tasks that depend on them."
     past_tense = "Cancelled"
-    apply = control.cancel
-    statuses = control.CANCELLABLE
+    apply = actions.cancel
+    statuses = actions.CANCELLABLE
     default_statuses = (*PENDING, Status.RUNNING)
 
     def report_more(self, tasks: QuerySet[Task]) -> None:
@@ -123,7 +124,7 @@ class Prune(Subcommand):
     def run(self) -> None:
         total, is_more = 0, True
         while is_more:
-            deleted, is_more = retention.prune()
+            deleted, is_more = prune.prune()
             total += deleted
             self.terminal.progress(f"Deleted {counted(total)} so far...")
         self.terminal.json({"deleted": total})

@@ -6,12 +6,14 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
-from django_bgtasks import arguments, records, registry, selection, times
-from django_bgtasks.definition import Definition
+from django_bgtasks import registry
 from django_bgtasks.management.subcommands.base import Exit, Once, Subcommand, failure, flags
 from django_bgtasks.management.subcommands.tasks import show
 from django_bgtasks.models import Task
+from django_bgtasks.presentation import arguments, filters, serializers
+from django_bgtasks.scheduling import times
 from django_bgtasks.status import Status
+from django_bgtasks.task.definition import Definition
 
 _BOOLEANS = {"true": True, "false": False}
 
@@ -40,7 +42,7 @@ class Enqueue(Subcommand):
             metavar="JSON",
             help="Keywords as a JSON object.",
         )
-        for name, option in selection.OPTION_HELP.items():
+        for name, option in filters.OPTION_HELP.items():
             if option.json_types == "boolean":
                 add(*flags(name), action="store_true", help=option.help)
             elif name == "depends_on":
@@ -63,11 +65,11 @@ class Enqueue(Subcommand):
             self.terminal.note(message)
             self._wait(task, time.monotonic() + timeout)
         else:
-            self.terminal.json(records.detail(task))
+            self.terminal.json(serializers.detail(task))
             self.terminal.say(message)
 
     def _options(self) -> dict[str, Any]:
-        given = {name: getattr(self.given, name) for name in selection.OPTION_HELP}
+        given = {name: getattr(self.given, name) for name in filters.OPTION_HELP}
         using = {name: value for name, value in given.items() if value is not None}
         if "unique" in using:
             using["unique"] = _BOOLEANS.get(using["unique"].strip().lower(), using["unique"])
@@ -75,7 +77,7 @@ class Enqueue(Subcommand):
             using["depends_on"] = self.ids(self.given.depends_on)
             if not using["depends_on"]:
                 raise failure("--depends-on is empty. Give it the ids of tasks.", Exit.USAGE)
-        return selection.using_options(using)
+        return filters.using_options(using)
 
     def _arguments(self, definition: Definition) -> arguments.Arguments:
         texts = {"args": self.given.json_args, "kwargs": self.given.json_kwargs}
@@ -97,7 +99,7 @@ class Enqueue(Subcommand):
             except Task.DoesNotExist:
                 raise failure(f"Task {task.pk} has been deleted.") from None
             self.terminal.progress(f"It is {task.status}... {task.progress or ''}")
-        show(records.detail(task), self.terminal)
+        show(serializers.detail(task), self.terminal)
         if task.status != Status.SUCCEEDED:
             ending = "" if task.has_ended else "still "
             raise failure(f"Task {task.pk} is {ending}{task.status}.")

@@ -9,14 +9,15 @@ from django.db import Error as DatabaseError
 from django.db import connections
 from django.db.models import QuerySet
 
-from django_bgtasks import records, times
 from django_bgtasks.conf import settings
 from django_bgtasks.management.subcommands.base import Subcommand, explain, failure
 from django_bgtasks.management.terminal import counted, span
 from django_bgtasks.models import Task
-from django_bgtasks.records import TaskSummary
-from django_bgtasks.store import overview
-from django_bgtasks.store.overview import WorkerState
+from django_bgtasks.presentation import serializers
+from django_bgtasks.presentation.serializers import TaskSummary
+from django_bgtasks.scheduling import times
+from django_bgtasks.store.reports import overview
+from django_bgtasks.store.reports.overview import WorkerState
 
 _MOST_STUCK = 100
 
@@ -51,7 +52,7 @@ class Health(Subcommand):
             {
                 "healthy": not problems,
                 "problems": problems,
-                "workers": [records.worker(state) for state in workers],
+                "workers": [serializers.worker(state) for state in workers],
                 "stuck": stuck,
             }
         )
@@ -102,7 +103,7 @@ class Health(Subcommand):
 
 
 def stuck_tasks(tasks: QuerySet[Task]) -> list[TaskSummary]:
-    return [records.summary(task) for task in tasks[:_MOST_STUCK]]
+    return [serializers.summary(task) for task in tasks[:_MOST_STUCK]]
 
 
 def describe_stuck(task: TaskSummary) -> str:

@@ -3,12 +3,14 @@
 from argparse import ArgumentParser
 from typing import ClassVar
 
-from django_bgtasks import options, records
+from django_bgtasks import options
 from django_bgtasks.management.subcommands.base import Subcommand, failure
 from django_bgtasks.management.subcommands.health import describe_stuck, stuck_tasks
 from django_bgtasks.management.terminal import span
-from django_bgtasks.store import overview, queues
-from django_bgtasks.store.overview import FailureGroup, QueueState, WorkerState
+from django_bgtasks.presentation import serializers
+from django_bgtasks.store import queues
+from django_bgtasks.store.reports import overview
+from django_bgtasks.store.reports.overview import FailureGroup, QueueState, WorkerState
 
 _MOST_GROUPS = 10
 
@@ -23,8 +25,8 @@ class Status(Subcommand):
         groups, stuck = overview.failure_groups(), stuck_tasks(overview.stuck())
         self.terminal.json(
             {
-                "queues": [records.queue(state) for state in states],
-                "workers": [records.worker(state) for state in workers],
+                "queues": [serializers.queue(state) for state in states],
+                "workers": [serializers.worker(state) for state in workers],
                 "failures": [
                     {"name": each.name, "error_type": each.error_type, "count": each.tasks.value}
                     for each in groups

@@ -3,11 +3,13 @@
 import json
 from argparse import ArgumentParser
 
-from django_bgtasks import options, records, selection
+from django_bgtasks import options
 from django_bgtasks.management.subcommands.base import Subcommand, add_filters, failure
 from django_bgtasks.management.terminal import Terminal, counted
-from django_bgtasks.records import TaskDetail, TaskSummary
-from django_bgtasks.store import browse, tables
+from django_bgtasks.models import Task
+from django_bgtasks.presentation import filters, serializers
+from django_bgtasks.presentation.serializers import TaskDetail, TaskSummary
+from django_bgtasks.store.reports import listing
 
 _PAGE = 1000
 _LONGEST_LIST = 100_000
@@ -26,7 +28,7 @@ class List(Subcommand):
 
     def run(self) -> None:
         limit = self.clean("--limit", self.given.limit, options.whole_number(1, _LONGEST_LIST))
-        tasks = self._find(selection.filters(self.filters_given(), "list"), limit + 1)
+        tasks = self._find(filters.read(self.filters_given(), "list"), limit + 1)
         self.terminal.json(tasks[:limit])
         if tasks:
             self.terminal.table(
@@ -38,15 +40,15 @@ class List(Subcommand):
         if len(tasks) > limit:
             self.terminal.note(f"More than {counted(limit)} match. Raise --limit to see them.")
 
-    def _find(self, filters: browse.Filters, count: int) -> list[TaskSummary]:
+    def _find(self, filters: listing.Filters, count: int) -> list[TaskSummary]:
         tasks: list[TaskSummary] = []
         cursor = None
         while True:
             size = min(_PAGE, count - len(tasks))
-            page = browse.page(
+            page = listing.page(
                 filters, cursor=cursor, size=size, oldest_first=self.given.oldest_first
             )
-            tasks += map(records.summary, page.tasks)
+            tasks += map(serializers.summary, page.tasks)
             if (cursor := page.next_cursor) is None or len(tasks) == count:
                 return tasks
             self.terminal.progress(f"Found {counted(len(tasks))}, now at id {cursor}...")
@@ -62,10 +64,10 @@ class Show(Subcommand):
         parser.add_argument("id", help="The task's id.")
 
     def run(self) -> None:
-        task_id = self.clean("the id", self.given.id, selection.row_id)
-        if (task := tables.tasks().filter(pk=task_id).first()) is None:
+        task_id = self.clean("the id", self.given.id, filters.row_id)
+        if (task := Task.rows.filter(pk=task_id).first()) is None:
             raise failure(f"There is no task {task_id}. It may have been pruned.")
-        show(records.detail(task), self.terminal)
+        show(serializers.detail(task), self.terminal)
 
 
 def show(task: TaskDetail, terminal: Terminal) -> None:

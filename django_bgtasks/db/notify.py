@@ -1,0 +1,77 @@
+"""Hints that there is work. Polling finds whatever a lost hint would have told."""
+
+import logging
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
+from math import inf
+from time import monotonic
+from typing import Any
+
+from django.db import Error
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_bgtasks.conf import settings
+from django_bgtasks.db.alias import queue_connection
+
+logger = logging.getLogger(__name__)
+
+CHANNEL = "bgtasks"
+# Apart, so that a hint wakes only the processes that act on it.
+HOUSEKEEPING_CHANNEL = "bgtasks_housekeeping"
+# A topic is a queue's name or one of these, which no queue can be called.
+ANY_QUEUE = ",any"
+HOUSEKEEPING = ",housekeeping"
+CANCELLED = ",cancelled"
+# A process repeats a topic no sooner than this. Listeners look again once it has passed,
+# which finds the commits whose hint was held back, even if their process has exited since.
+QUIET_PERIOD = 0.005
+_MOST_TOPICS = 20
+
+# Called for hints from this very process, on every database.
+local_listeners: list[Callable[[str], None]] = []
+_sent_at: dict[str, float] = {}
+
+
+def wake(topics: Collection[str], db: BaseDatabaseWrapper | None = None) -> None:
+    """Send `topics` after the commit: NOTIFY inside it would serialise every such commit."""
+    db = db or queue_connection()
+    if not topics or not (local_listeners or can_notify(db)):
+        return
+    if len(topics) > _MOST_TOPICS:
+        topics = (ANY_QUEUE, HOUSEKEEPING)
+    if db.in_atomic_block:
+        db.on_commit(partial(_send, db, topics))
+    elif db.get_autocommit():
+        _send(db, topics)
+
+
+def can_notify(db: BaseDatabaseWrapper) -> bool:
+    return db.vendor == "postgresql" and settings.NOTIFY
+
+
+def _send(db: BaseDatabaseWrapper, topics: Collection[str]) -> None:
+    for topic in topics:
+        for listener in local_listeners:
+            listener(topic)
+        now = monotonic()
+        # A test that counts queries must get the same number however fast it runs.
+        is_too_soon = now - _sent_at.get(topic, -inf) < QUIET_PERIOD and not db.queries_logged
+        if is_too_soon or not (can_notify(db) and db.connection):
+            continue
+        if len(_sent_at) > 10_000:
+            _sent_at.clear()
+        _sent_at[topic] = now
+        try:
+            with db.cursor() as cursor:
+                cursor.execute(_notify_sql(topic), ())
+        except Error as error:
+            logger.debug("Could not wake the workers, which will poll instead: %s", error)
+            return
+
+
+@lru_cache(maxsize=256)
+def _notify_sql(topic: str) -> str:
+    """NOTIFY takes no parameters, but is quicker than `pg_notify()` and never goes to a standby."""
+    channel = HOUSEKEEPING_CHANNEL if topic == HOUSEKEEPING else CHANNEL
+    db: Any = queue_connection()
+    return str(db.ops.compose_sql(f"NOTIFY {channel}, %s", [topic])).replace("%", "%%")

@@ -1,0 +1,100 @@
+"""What keeps a task waiting: other tasks, and limits."""
+
+from django.db import models
+
+from django_bgtasks.db.fields import InstantField
+from django_bgtasks.models.base import TO_TASK, Row
+from django_bgtasks.models.indexes import PartialIndex
+from django_bgtasks.options import NAME_LENGTH
+from django_bgtasks.status import DependencyState
+
+
+class Dependency(Row):
+    """`task` waits for `parent`. Ids follow the order of `depends_on`."""
+
+    task = models.ForeignKey("Task", models.CASCADE, related_name="dependencies", **TO_TASK)
+    parent = models.ForeignKey("Task", models.DO_NOTHING, related_name="dependants", **TO_TASK)
+    state = models.CharField(
+        max_length=9, choices=DependencyState, default=DependencyState.UNCHECKED
+    )
+
+    class Meta(Row.Meta):
+        db_table = "bgtasks_dependency"
+        default_permissions = ()
+        indexes = [
+            models.Index(name="bgtasks_dependency_task", fields=["task", "state"]),
+            models.Index(name="bgtasks_dependency_parent", fields=["parent", "state"]),
+            PartialIndex(
+                name="bgtasks_dependency_unchecked",
+                fields=["id"],
+                where=models.Q(state=DependencyState.UNCHECKED.value),
+                prefix=("state",),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"#{self.task_id} depends on #{self.parent_id}"
+
+
+class Allowance(Row):
+    """A task's `concurrency` and `rate`. Only an enqueue knows them, from the task's code."""
+
+    concurrency = models.IntegerField(null=True)
+    rate_starts = models.IntegerField(null=True)
+    rate_seconds = models.FloatField(null=True)
+
+    class Meta(Row.Meta):
+        abstract = True
+
+
+class Limit(Allowance):
+    """A task's limits, as its newest enqueue stated them. Admission happens under this lock."""
+
+    name = models.CharField(primary_key=True, max_length=NAME_LENGTH)
+
+    class Meta(Row.Meta):
+        db_table = "bgtasks_limit"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class LimitNudge(Allowance):
+    """Asks a worker to look at a key. Callers only insert these, so they never contend."""
+
+    name = models.CharField(max_length=NAME_LENGTH)
+    key = models.CharField(max_length=255)
+    due_at = InstantField()
+    # Set by an admission that must look again later.
+    is_reminder = models.BooleanField(default=False)
+
+    class Meta(Row.Meta):
+        db_table = "bgtasks_limit_nudge"
+        default_permissions = ()
+        indexes = [
+            models.Index(name="bgtasks_nudge_due", fields=["due_at"]),
+            models.Index(name="bgtasks_nudge_key", fields=["is_reminder", "key"]),
+        ]
+
+    def __str__(self) -> str:
+        return self.key
+
+
+class LimitStart(Row):
+    """A start that counts against a key's rate. The task began no later than `at`."""
+
+    name = models.CharField(max_length=NAME_LENGTH)
+    key = models.CharField(max_length=255)
+    at = InstantField()
+    # To take it back, should the task be handed back before it begins.
+    task_id = models.BigIntegerField()
+    claim = models.BigIntegerField()
+
+    class Meta(Row.Meta):
+        db_table = "bgtasks_limit_start"
+        default_permissions = ()
+        indexes = [models.Index(name="bgtasks_start_key", fields=["key", "at"])]
+
+    def __str__(self) -> str:
+        return self.key

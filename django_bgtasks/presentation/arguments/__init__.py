@@ -1,0 +1,133 @@
+"""Arguments from outside the program, checked and converted by the function's annotations.
+
+Only an annotation can make a value anything but plain JSON: nothing in the input itself does.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from django_bgtasks import codec, options
+from django_bgtasks.exceptions import InvalidOption, Unstorable
+from django_bgtasks.presentation.arguments.values import Json, Parameter, load
+from django_bgtasks.task.definition import Definition
+
+__all__ = ["Arguments", "Parameter", "from_json", "from_words", "load", "parameters"]
+
+Arguments = tuple[list[Any], dict[str, Any]]
+
+_BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+# An argument that a decorator consumes has no annotation.
+_UNKNOWN = Parameter(object, inspect.Parameter("unknown", inspect.Parameter.POSITIONAL_ONLY))
+
+
+@cache
+def parameters(definition: Definition) -> dict[str, Parameter]:
+    declared = definition.signature.parameters
+    return {name: Parameter(definition.function, declared[name]) for name in declared}
+
+
+def from_json(
+    definition: Definition,
+    args: Json = "[]",
+    kwargs: Json = "{}",
+    read: Callable[[Parameter, Any], Any] = Parameter.from_json,
+) -> Arguments:
+    """Convert a JSON array and object. `InvalidOption.option` says which of the two is wrong."""
+    given = {}
+    for field, text, kind in [
+        ("args", args, list[msgspec.Raw]),
+        ("kwargs", kwargs, dict[str, msgspec.Raw]),
+    ]:
+        try:
+            given[field] = load(text, kind)
+        except ValueError as error:
+            raise InvalidOption(f"{field} cannot be read. {error}", field) from None
+    return _convert(definition, given["args"], given["kwargs"], read)
+
+
+def from_words(definition: Definition, words: Sequence[str]) -> Arguments:
+    """Convert words such as `7` and `note=hello`."""
+    args, kwargs = [], {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not (equals and name.isidentifier()):
+            args.append(word)
+        elif name in kwargs:
+            raise InvalidOption(f"The argument {name!r} is given twice.", "kwargs")
+        else:
+            kwargs[name] = value
+    return _convert(definition, args, kwargs, Parameter.from_word)
+
+
+def _convert(
+    definition: Definition,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    read: Callable[[Parameter, Any], Any],
+) -> Arguments:
+    by_position, by_name = _match(definition, len(args), kwargs)
+
+    def convert(key: int | str, parameter: Parameter, value: Any) -> Any:
+        try:
+            return read(parameter, value)
+        except ValueError as error:
+            raise _refusal(definition, key, error) from None
+
+    values = [convert(i, by_position[i], value) for i, value in enumerate(args)]
+    keywords = {name: convert(name, by_name[name], value) for name, value in kwargs.items()}
+    try:
+        codec.encode_call(values, keywords)
+    except Unstorable as error:
+        raise _refusal(definition, error.argument or 0, error) from None
+    return values, keywords
+
+
+def _match(
+    definition: Definition, count: int, keywords: Mapping[str, Any]
+) -> tuple[list[Parameter], dict[str, Parameter]]:
+    """Return the parameter that takes each positional argument, and each keyword."""
+    signature, known = definition.signature, parameters(definition)
+    kinds = {p.declared.kind: p for p in known.values()}
+    names = [n for n, p in signature.parameters.items() if p.kind in _BY_KEYWORD]
+    any_keyword = kinds.get(inspect.Parameter.VAR_KEYWORD)
+    for name in keywords:
+        if name not in names and any_keyword is None and definition.is_signature_certain:
+            hint = options.suggest(name, names) if names else "It takes no keywords."
+            raise InvalidOption(
+                f"{definition.name} has no parameter {name!r:.100}. {hint}", "kwargs"
+            )
+    try:
+        definition.arguments([None] * count, keywords)
+    except TypeError as error:
+        field = "kwargs" if keywords and "positional" not in str(error) else "args"
+        raise InvalidOption(f"{error}.", field) from None
+    possible = definition.possible_parameters(count, keywords)
+    if not _fits(signature, count, keywords):
+        for index, each in enumerate(possible):
+            if any(parameter.annotation != each[0].annotation for parameter in each):
+                reason = "A decorator hides which parameter this one is for. Give it by name."
+                raise InvalidOption(f"{definition.name}, argument {index + 1}: {reason}", "args")
+    return (
+        [known[each[0].name] if each else _UNKNOWN for each in possible],
+        {name: known[name] if name in names else any_keyword or _UNKNOWN for name in keywords},
+    )
+
+
+def _fits(signature: inspect.Signature, count: int, keywords: Mapping[str, Any]) -> bool:
+    try:
+        signature.bind(*range(count), **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def _refusal(definition: Definition, key: int | str, error: Exception) -> InvalidOption:
+    return InvalidOption(
+        f"{definition.name} cannot take its argument {definition.parameter_name(key)!r:.100}. "
+        f"{error}",
+        "kwargs" if isinstance(key, str) else "args",
+    )

@@ -1,0 +1,147 @@
+"""One value, from JSON or a word of a command line, as its annotation would have it."""
+
+import collections.abc
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timedelta
+from enum import EnumType
+from functools import cached_property
+from pathlib import PurePath
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+from django.core.exceptions import ObjectDoesNotExist, ValidationError
+from django.db import router
+from django.db.models import Model
+
+from django_bgtasks import codec, options
+from django_bgtasks.scheduling import times
+
+Json = str | bytes | msgspec.Raw
+
+_LITERALS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_MORE_LENIENT: dict[Any, Callable[[Any, str], Any]] = {
+    datetime: times.instant,
+    timedelta: times.duration,
+}
+
+
+def load(text: Json, kind: Any = Any, *, strict: bool = True) -> Any:
+    """Parse JSON into `kind`, or raise `ValueError`."""
+    try:
+        return msgspec.json.decode(text, type=kind, strict=strict, dec_hook=_build)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{error!s:.300}.") from None
+    except RecursionError:
+        raise ValueError(f"It is nested more than {codec.MAX_DEPTH} deep.") from None
+
+
+class Parameter:
+    def __init__(self, function: Callable[..., Any], parameter: inspect.Parameter) -> None:
+        self._function = function
+        self.declared = parameter
+
+    @cached_property
+    def kinds(self) -> list[Any]:
+        """The types to try in turn, as msgspec cannot tell `date | UUID` apart by itself."""
+        annotation = self.declared.annotation
+        if annotation is self.declared.empty:
+            return [Any]
+        # One at a time, so that a name which only type checkers know spoils no other parameter.
+        holder = SimpleNamespace(__annotations__={"value": annotation})
+        names = getattr(inspect.unwrap(self._function), "__globals__", {})
+        try:
+            kind = get_type_hints(holder, names, include_extras=True)["value"]
+        except Exception as error:
+            raise ValueError(
+                f"Its annotation cannot be read ({error}). Import that name at run time."
+            ) from None
+        kinds = list(get_args(kind)) if get_origin(kind) in (Union, UnionType) else [kind]
+        if self.declared.default is None and NoneType not in kinds:
+            kinds.append(NoneType)
+        return sorted(kinds, key=lambda kind: (kind is NoneType, kind is float))
+
+    def from_json(self, text: Json) -> Any:
+        failures = []
+        for kind in self.kinds:
+            try:
+                if kind is datetime or kind is timedelta:
+                    return _MORE_LENIENT[kind](load(text), "It")
+                value = load(text, kind)
+            except (NameError, TypeError, ValueError) as error:
+                failures.append(str(error))
+            else:
+                return value if kind is Any else _in_project_zone(value)
+        for kind in self.kinds:
+            with suppress(ValueError):
+                return _respelled(text, kind)
+        raise ValueError(failures[0])
+
+    def from_word(self, word: str) -> Any:
+        """Read a word of a command line: as JSON where that fits the annotation, else as text."""
+        text = word.strip()
+        takes_text = str in self.kinds
+        literal = text if takes_text else _LITERALS.get(text.lower(), text)
+        if self.kinds[0] in (int, float):
+            literal = re.sub(r"^\+?0*(?=\d)", "", literal)
+        if text.startswith(("[", "{")) and not takes_text:
+            return self.from_json(text)
+        if not (takes_text and text.startswith('"')):
+            with suppress(ValueError):
+                return self.from_json(literal)
+        return self.from_json(
+            msgspec.json.encode(word if takes_text or Any in self.kinds else text)
+        )
+
+
+def _respelled(text: Json, kind: Any) -> Any:
+    """Read what can mean only one thing: "7" or 7.0 for an `int`, or " SMS" for a choice "sms"."""
+    members = get_args(kind) if get_origin(kind) in (list, set, tuple) else [kind]
+    if all(member in (int, float, ...) for member in members):
+        return load(text, kind, strict=False)
+    choices: dict[Any, Any] = {}
+    if get_origin(kind) is Literal:
+        choices = {choice: choice for choice in get_args(kind)}
+    elif isinstance(kind, EnumType):
+        choices = {choice.value: choice for choice in list[Any](kind)}
+    typed = load(text, str).strip().casefold()
+    [choice] = [choices[value] for value in choices if str(value).casefold() == typed]
+    return choice
+
+
+def _build(kind: Any, value: Any) -> Any:
+    """Make what msgspec does not know."""
+    if (get_origin(kind) or kind) is collections.abc.Iterable:
+        return load(msgspec.json.encode(value), list[(*get_args(kind), Any)[0]])  # type: ignore[misc]
+    if kind is object:
+        return value
+    if isinstance(kind, type) and issubclass(kind, PurePath):
+        return kind(msgspec.convert(value, str))
+    if isinstance(kind, type) and issubclass(kind, Model) and not kind._meta.abstract:
+        return _fetch(kind, value)
+    raise TypeError(f"A {getattr(kind, '__name__', kind)} cannot be made from JSON")
+
+
+def _fetch(model: type[Model], key: object) -> Model:
+    if isinstance(key, bool) or not isinstance(key, int | str):
+        raise TypeError(f"Expected the primary key of a {model.__name__}")
+    # The default manager, so that a row which the project hides stays hidden.
+    rows = model._default_manager.using(router.db_for_write(model))
+    try:
+        return rows.get(pk=options.text(1000)(str(key), "A key"))
+    except (ObjectDoesNotExist, ValidationError, ValueError):
+        raise ValueError(f"No {model.__name__} has the key {key!r:.100}") from None
+
+
+def _in_project_zone(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, datetime):
+        return times.in_project_zone(value)
+    if depth < codec.MAX_DEPTH:
+        if type(value) is dict:
+            return {key: _in_project_zone(member, depth + 1) for key, member in value.items()}
+        if type(value) in (list, tuple, set, frozenset):
+            return type(value)(_in_project_zone(member, depth + 1) for member in value)
+    return value

@@ -1,0 +1,1 @@
+"""When things happen: cron rules, durations and backoff. Nothing here uses the database."""

@@ -1,0 +1,209 @@
+"""What people do to tasks: retry, cancel, run now, edit and delete."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from django.db.models import QuerySet
+from msgspec.structs import replace
+
+from django_bgtasks import options
+from django_bgtasks.db import deleting, notify
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.fields import Now
+from django_bgtasks.db.sql import among, batches
+from django_bgtasks.db.transactions import locking, transactional
+from django_bgtasks.models import Checkpoint, Progress, Task
+from django_bgtasks.status import PENDING, Status, status_in
+from django_bgtasks.store import prune, transitions
+from django_bgtasks.store.blocking import dependencies, limits
+from django_bgtasks.store.calls import StoredOptions
+from django_bgtasks.store.transitions import Locked
+
+# Told how many tasks each batch changed.
+OnBatch = Callable[[int], object]
+
+RETRYABLE = (Status.FAILED, Status.CANCELLED)
+CANCELLABLE = (*PENDING, Status.RUNNING, Status.FAILED)
+DELETABLE = tuple(status for status in Status if status != Status.RUNNING)
+
+_EDITABLE = {
+    name: options.optional(rule) if name in ("title", "description", "ref") else rule
+    for name, rule in options.USING.items()
+    if name in ("title", "description", "ref", "priority", "queue_name")
+}
+
+
+def retry(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
+    """Start failed and cancelled tasks afresh, keeping their errors and checkpoints."""
+    return _in_batches(tasks, RETRYABLE, _retry, on_batch)
+
+
+def cancel(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
+    """Cancel tasks and all that waits on them. A running task is only asked to stop."""
+    cancelled: list[int] = []
+
+    def change(rows: list[Locked]) -> int:
+        running = [row for row in rows if row.status == Status.RUNNING]
+        if asked := [row.id for row in running if not row.cancel_requested]:
+            transitions.update(asked, cancel_requested=True)
+            notify.wake([notify.CANCELLED])
+        stopped = [row for row in rows if row.status != Status.RUNNING]
+        transitions.end(stopped, Status.CANCELLED)
+        cancelled.extend(row.id for row in stopped)
+        return len(asked) + len(stopped)
+
+    count = _in_batches(tasks, CANCELLABLE, change, on_batch)
+    # Should this be cut short, the workers' check of the edges finishes it.
+    dependencies.cancel_dependants(cancelled)
+    return count
+
+
+def run_now(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
+    """End the wait of scheduled tasks. Limits still hold."""
+
+    def change(rows: list[Locked]) -> int:
+        transitions.send_on(rows, run_after=Now())
+        return len(rows)
+
+    return _in_batches(tasks, (Status.SCHEDULED,), change, on_batch)
+
+
+def delete(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
+    """Delete the tasks that are not running. What waited for their success is cancelled."""
+
+    def change(rows: list[Locked]) -> int:
+        unfinished = [row for row in rows if row.status != Status.SUCCEEDED]
+        transitions.end(
+            [row for row in unfinished if row.status != Status.CANCELLED], Status.CANCELLED
+        )
+        dependencies.cancel_dependants([row.id for row in unfinished])
+        dependencies.meet_edges_of([row.id for row in rows if row.status == Status.SUCCEEDED])
+        return prune.delete_rows([row.id for row in rows])
+
+    return _in_batches(tasks, DELETABLE, change, on_batch)
+
+
+@transactional
+def retry_with(task_id: int, payload: str, limit_key: str | None) -> bool:
+    """Give a failed or cancelled task other arguments, with their limit key, and retry it."""
+    rows = [row for row in transitions.lock([task_id], wait=True) if row.status in RETRYABLE]
+    rows = [row._replace(limit_key=limit_key) for row in rows]
+    if rows:
+        update(Task.rows.filter(pk=task_id), {"payload": payload})
+    return bool(_retry(rows, limit_key=limit_key))
+
+
+def edit(task_id: int, changes: Mapping[str, Any]) -> None:
+    """Change the fields that no worker writes."""
+    if refused := sorted(set(changes) - set(_EDITABLE)):
+        raise ValueError(
+            f"save() cannot change a task's {', '.join(refused)}. It can change "
+            f"{', '.join(_EDITABLE)}; for the status use retry(), cancel() or run_now()."
+        )
+    if cleaned := options.clean(changes, _EDITABLE, "save()"):
+        update(Task.rows.filter(pk=task_id), cleaned)
+
+
+def update(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
+    """`QuerySet.update()`, and all that follows from another priority, queue or payload."""
+    placing = {
+        name: value
+        for name, value in changes.items()
+        if name in ("priority", "queue_name") and not hasattr(value, "resolve_expression")
+    }
+    changes = {**changes, **options.clean(placing, _EDITABLE, "update()")}
+    if "priority" in changes:
+        # First, as MySQL lets an assignment see those before it.
+        changes = {"claim_order": -changes["priority"], **changes}
+    if "payload" in changes:
+        return _change_arguments(tasks, changes)
+    return _update(tasks, changes)
+
+
+def _update(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
+    return (_move if "queue_name" in changes else QuerySet.update)(tasks, **changes)
+
+
+@transactional
+def _change_arguments(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
+    """A task whose arguments change starts afresh, as its work so far was for the old ones."""
+    count = 0
+    for ids in batches(sorted(set(tasks.values_list("pk", flat=True)))):
+        rows = transitions.lock(ids, wait=True)
+        batch = Task.rows.filter(pk__in=among(ids))
+        before = dict(locking(batch, skip_locked=False).values_list("pk", "payload"))
+        count += _update(batch, changes)
+        after = dict(batch.values_list("pk", "payload"))
+        _forget_work([row for row in rows if before[row.id] != after[row.id]])
+    return count
+
+
+def _forget_work(rows: list[Locked]) -> None:
+    for row in rows:
+        if row.status == Status.RUNNING:
+            raise ValueError(
+                f"Task {row.id} is running, so its arguments cannot change. Cancel it first."
+            )
+        if (terms := StoredOptions.decode(row.terms)).has_checkpoint:
+            transitions.update([row.id], terms=replace(terms, has_checkpoint=False).encode())
+    for own in (Checkpoint.objects.all(), Progress.objects.all()):
+        deleting.where_in(own, "task_id", [row.id for row in rows])
+
+
+@transactional
+def _move(tasks: "QuerySet[Task]", /, **changes: Any) -> int:
+    # Admission has passed over those in a paused queue, and would not come back for them.
+    limits.nudge_held(pk__in=tasks.values("pk"))
+    return QuerySet.update(tasks, **changes)
+
+
+def _retry(rows: list[Locked], **changes: Any) -> int:
+    if not rows:
+        return 0
+    changes |= {"failures": 0, "crashes": 0}
+    changes |= dict.fromkeys(["expires_at", "finished_at", "prune_at", "unknown_since"])
+    # Suspicion from earlier crashes is forgotten.
+    if trusted := [row.id for row in rows if row.crashes and not _is_never_prefetched(row)]:
+        transitions.update(trusted, never_prefetch=False)
+    # A task that was cancelled before its time still waits for that time.
+    early = {row.id for row in rows if row.due_in > 0 and not row.attempts}
+    dependants = dependencies.reopen([row.id for row in rows])
+    if dependants:
+        transitions.update(dependants - early, run_after=Now())
+        transitions.await_parents(dependants, **changes)
+    free = [row for row in rows if row.id not in dependants]
+    transitions.send_on([row for row in free if row.id in early], later=True, **changes)
+    transitions.send_on([row for row in free if row.id not in early], run_after=Now(), **changes)
+    return len(rows)
+
+
+def _is_never_prefetched(row: Locked) -> bool:
+    return row.limit_key is not None or StoredOptions.decode(row.terms).fail_on_crash
+
+
+def _in_batches(
+    tasks: "QuerySet[Task]",
+    statuses: tuple[Status, ...],
+    change: Callable[[list[Locked]], int],
+    on_batch: OnBatch | None,
+) -> int:
+    """Apply `change` to the tasks that have one of `statuses`, a short transaction at a time."""
+
+    @transactional
+    def apply(ids: list[int]) -> int:
+        return change([row for row in transitions.lock(ids, wait=True) if row.status in statuses])
+
+    total = 0
+    for ids in _id_batches(tasks, statuses):
+        total += (changed := apply(ids))
+        if on_batch is not None:
+            on_batch(changed)
+    return total
+
+
+def _id_batches(tasks: "QuerySet[Task]", statuses: tuple[Status, ...]) -> Iterator[list[int]]:
+    """Read all ids first, so that a task that comes back meanwhile is not changed twice."""
+    tasks = tasks.using(queue_alias())
+    if not tasks.query.is_sliced:
+        tasks = tasks.filter(status_in(*statuses)).order_by()
+    return batches(sorted(set(tasks.values_list("pk", flat=True))))

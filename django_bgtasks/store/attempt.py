@@ -1,0 +1,165 @@
+"""One attempt at a task, from its claim to its outcome."""
+
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Any, Protocol
+
+import msgspec
+
+from django_bgtasks.exceptions import Interruption
+
+LONGEST_MESSAGE = 2_000
+LONGEST_TRACEBACK = 20_000
+# From this many crashes on, a task runs alone in a process; a crash there fails it.
+ISOLATE_AFTER = 2
+
+
+def storable(text: str, longest: int) -> str:
+    """Cut the middle out of long text, and escape what some database would refuse."""
+    if len(text) > longest:
+        text = f"{text[: longest // 2]}\n[…]\n{text[-longest // 2 :]}"
+    return re.sub("[\0\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """An error as it is stored."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Problem":
+        # This copes with an exception whose own `__str__` raises.
+        summary = traceback.TracebackException.from_exception(error)
+        kind = type(error)
+        is_familiar = kind.__module__ in ("builtins", "django_bgtasks.exceptions")
+        return cls(
+            storable(("" if is_familiar else f"{kind.__module__}.") + kind.__qualname__, 190)[:200],
+            storable(str(summary), LONGEST_MESSAGE),
+            storable("".join(summary.format()), LONGEST_TRACEBACK),
+        )
+
+
+class Verdict(Enum):
+    SUCCEEDED = auto()
+    FAILED = auto()
+    RETRY = auto()
+    SNOOZED = auto()
+    # Stopped from outside, by a deploy or a cancel. Spends nothing.
+    INTERRUPTED = auto()
+    CRASHED = auto()
+    # The body never began.
+    HANDED_BACK = auto()
+    EXPIRED = auto()
+    UNKNOWN = auto()
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    verdict: Verdict
+    result: str | None = None
+    problem: Problem | None = None
+    delay: float = 0.0
+
+    @property
+    def is_plain_success(self) -> bool:
+        return self.verdict is Verdict.SUCCEEDED and self.problem is None
+
+    @property
+    def size(self) -> int:
+        """The bytes of memory that its result and its error take."""
+        size = sys.getsizeof(self.result)
+        if self.problem is not None:
+            size += sys.getsizeof(self.problem.message) + sys.getsizeof(self.problem.traceback)
+        return size
+
+
+SUCCEEDED = Outcome(Verdict.SUCCEEDED)
+HANDED_BACK = Outcome(Verdict.HANDED_BACK)
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """What the tasks of one batch share. Every later write must show the token."""
+
+    token: int
+    queue_name: str
+    # `time.monotonic()` just before the claim was sent.
+    at: float = 0.0
+    # A rate-limited task that has not begun by then goes back.
+    start_by: float = 0.0
+
+
+class Announcer(Protocol):
+    """Tells another framework that a task has ended for good."""
+
+    # Whether those who listen may use the ORM, which the event loop's thread cannot.
+    may_query: bool
+
+    @property
+    def logs_failure(self) -> bool:
+        """Whether `failed` leads to an ERROR record."""
+
+    def succeeded(self, value: Any) -> None: ...
+
+    def failed(self, error: BaseException, problem: Problem) -> None: ...
+
+
+class Attempt(msgspec.Struct, eq=False):
+    """A claimed task. Workers make tens of thousands a second, so it is no model instance."""
+
+    claim: Claim
+    claim_order: int
+    id: int
+    name: str
+    payload: str
+    terms: str | None
+    # 1 for the task's first attempt.
+    number: int
+    failures: int
+    # Seconds from the claim until the task was due (so, negative) and until it expires.
+    due_in: float
+    expires_in: float | None
+    # The bytes of `payload` and `terms`.
+    size: int
+
+    outcome: Outcome = HANDED_BACK
+    # The bytes of the outcome, from when it is given to the recorder.
+    outcome_size: int = 0
+    # Its place in `BegunTasks`, once it has begun.
+    begun_index: int | None = None
+    is_recorded: bool = False
+    duration: float = 0.0
+    is_atomic: bool = False
+    # The `Definition` that runs it, and the object that `current_task()` returns.
+    definition: Any = None
+    context: Any = None
+    # The latest (done, total, message). The worker writes it out a few times a second.
+    progress: tuple[float, float | None, str] | None = None
+    # Called on the task's own thread, or off the event loop, once the body has ended.
+    before_end: Callable[[], None] | None = None
+    interruption: Interruption | None = None
+    passes_safe_points: bool = False
+    in_body: bool = False
+    # The interruption was raised into the body. Whatever surfaces then, that is the reason.
+    was_forced: bool = False
+    announcer: Announcer | None = None
+
+    def safe_point(self) -> None:
+        """Raise the timeout or cancellation that is waiting for this task, if one is."""
+        self.passes_safe_points = True
+        if self.interruption is not None:
+            raise self.interruption
+
+    def reason_for(self, error: BaseException) -> BaseException:
+        """Return why the attempt ended, given what its body raised."""
+        if self.was_forced and self.interruption is not None and error is not self.interruption:
+            # The traceback shows where the body was stuck.
+            return self.interruption.with_traceback(error.__traceback__)
+        return error
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("bgtasks_attempt", default=None)

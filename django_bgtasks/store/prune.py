@@ -1,0 +1,134 @@
+"""Deleting the rows of tasks that have been kept for long enough."""
+
+from collections.abc import Collection
+from typing import Any
+
+from django.db import IntegrityError
+from django.db.models import DO_NOTHING, PROTECT, Q
+from django.db.models.signals import post_delete, pre_delete
+from django.db.transaction import atomic
+
+from django_bgtasks.conf import settings
+from django_bgtasks.db import clock, deleting, lock_waits
+from django_bgtasks.db.alias import queue_alias, queue_connection
+from django_bgtasks.db.fields import Now
+from django_bgtasks.db.sql import among, distinct_sql, fetch_by_index
+from django_bgtasks.db.transactions import BATCH, locking, transactional
+from django_bgtasks.models import Checkpoint, Dependency, Progress, Task, TaskError
+from django_bgtasks.status import Status
+from django_bgtasks.store import transitions
+from django_bgtasks.store.plans import SHORTEST_KEEP
+
+# Enough to find a few locked tasks in a batch. With more, it is quicker to come back later.
+_MOST_LOCKS_MET = 30
+
+
+def prune() -> tuple[int, bool]:
+    """Delete a batch of old tasks. Return how many, and whether more may be due."""
+    marked = 0 if settings.KEEP_FAILED is None else _mark_failed(settings.KEEP_FAILED)
+    deleted = seen = 0
+    for (name,) in fetch_by_index(_due_names_sql(queue_connection().vendor)):
+        batch_deleted, batch_seen = _prune(name)
+        deleted, seen = deleted + batch_deleted, seen + batch_seen
+        if seen >= BATCH:
+            break
+    return deleted, max(seen, marked) >= BATCH
+
+
+def _due_names_sql(vendor: str) -> str:
+    now = clock.now_sql(vendor)
+    if vendor == "mysql":
+        # In this form, and not with a WHERE or a subquery, it hops from one name to the next.
+        return f"SELECT name FROM bgtasks_task GROUP BY name HAVING MIN(prune_at) <= {now}"
+    return f"""
+        SELECT value FROM ({distinct_sql("name", "prune_at IS NOT NULL")}) AS names WHERE (
+            SELECT prune_at FROM bgtasks_task WHERE name = value AND prune_at IS NOT NULL
+            ORDER BY prune_at LIMIT 1
+        ) <= {now}"""
+
+
+def delete_rows(ids: Collection[int]) -> int:
+    """Delete tasks and their own rows, obeying the `on_delete` of the project's keys to them."""
+    task, tasks = Task, Task.rows.filter(pk__in=among(ids))
+    is_watched = pre_delete.has_listeners(task) or post_delete.has_listeners(task)
+    if is_watched or _project_keys():
+        _, counts = tasks.only("pk").delete()
+        return counts.get(task._meta.label, 0)
+    # Django would build an instance of each, which takes five times as long.
+    for own in (
+        TaskError.objects.all(),
+        Progress.objects.all(),
+        Checkpoint.objects.all(),
+        Dependency.objects.all(),
+    ):
+        deleting.where_in(own, "task_id", ids)
+    return deleting.where_in(Task.rows.all(), "id", ids)
+
+
+def _project_keys() -> list[Any]:
+    """Return the relations to a task from the project's own models."""
+    return [
+        key
+        for key in Task._meta.get_fields(include_hidden=True)
+        if key.auto_created and key.is_relation
+        if key.related_model._meta.app_label != "django_bgtasks"
+    ]
+
+
+@transactional
+def _mark_failed(keep: float) -> int:
+    kept_since = Now(-max(keep, SHORTEST_KEEP))
+    old = Task.rows.filter(status=Status.FAILED, prune_at=None, finished_at__lte=kept_since)
+    if ids := list(locking(old).values_list("id", flat=True)[:BATCH]):
+        transitions.update(ids, prune_at=Now())
+    return len(ids)
+
+
+@transactional
+def _prune(name: str) -> tuple[int, int]:
+    due = Task.rows.filter(name=name, prune_at__lte=Now()).order_by("prune_at")
+    ids = set(locking(due).values_list("id", flat=True)[:BATCH])
+    kept = _needed(ids) | _pinned(ids)
+    counts = []
+    kept.update(
+        lock_waits.skip_blocked(
+            lambda part: counts.append(_delete_unprotected(part, kept)),
+            sorted(ids - kept),
+            give_up_after=_MOST_LOCKS_MET,
+        )
+    )
+    if kept:
+        # Out of the way of the next batch.
+        transitions.update(kept, prune_at=Now(SHORTEST_KEEP))
+    return sum(counts), len(ids)
+
+
+def _needed(ids: set[int]) -> set[int]:
+    """Return the tasks that a dependant needs: it has yet to end, or someone may retry it."""
+    may_run = Q(task__prune_at=None) | Q(task__status=Status.CANCELLED, task__prune_at__gt=Now())
+    edges = Dependency.objects.filter(may_run, parent_id__in=among(ids))
+    return set(edges.values_list("parent_id", flat=True).distinct())
+
+
+def _pinned(ids: set[int]) -> set[int]:
+    """Return the tasks that a project's key protects, or whose deletion would fail the commit."""
+    pinned: set[int] = set()
+    for key in _project_keys():
+        if key.on_delete is PROTECT or (key.on_delete is DO_NOTHING and key.field.db_constraint):
+            rows = key.related_model._base_manager.using(queue_alias())
+            pointing = rows.filter(**{f"{key.field.attname}__in": among(ids)})
+            pinned.update(pointing.values_list(key.field.attname, flat=True))
+    return pinned
+
+
+def _delete_unprotected(ids: list[int], kept: set[int]) -> int:
+    """Delete what no protecting key of the project points to, and add the rest to `kept`."""
+    try:
+        with atomic(queue_alias()):
+            return delete_rows(ids)
+    except IntegrityError:
+        if len(ids) == 1:
+            kept.update(ids)
+            return 0
+    half = len(ids) // 2
+    return _delete_unprotected(ids[:half], kept) + _delete_unprotected(ids[half:], kept)

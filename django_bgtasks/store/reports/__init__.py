@@ -1,0 +1,1 @@
+"""Read-only queries for the admin, the API and the metrics, each at a bounded cost."""

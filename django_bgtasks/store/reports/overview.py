@@ -1,0 +1,250 @@
+"""How things stand now: queues, workers, failures and stuck tasks, each at a bounded cost."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from django.db.models import Count as CountOf
+from django.db.models import Exists, Min, OuterRef, QuerySet, Subquery
+from django.db.models.functions import Left
+
+from django_bgtasks.conf import settings
+from django_bgtasks.db import clock
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.fields import Now, SecondsUntil
+from django_bgtasks.db.sql import among, batches, fetch_by_index
+from django_bgtasks.models import Checkpoint, Progress, Queue, Tally, Task, TaskError, WorkerProcess
+from django_bgtasks.status import Status
+from django_bgtasks.store.reports import scans
+from django_bgtasks.store.reports.listing import HEAVY_FIELDS
+from django_bgtasks.store.stats import ALL_TIME
+
+# Counting stops after this many tasks of one status.
+COUNT_CAP = 50_000
+_LEAST_CAP_OF_A_QUEUE = 100
+# SQLite allows 500 parts in a UNION.
+_QUEUES_A_QUERY = 250
+_LONGEST_MESSAGE = 300
+# Otherwise PostgreSQL may read every scheduled task through their other index, and sort them.
+_IN_INDEX_ORDER = {"enable_sort": "off"}
+
+
+class Count(NamedTuple):
+    value: int = 0
+    # Counting stopped early, so there may be more.
+    is_capped: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.value:,}{'+' * self.is_capped}"
+
+
+NONE = Count()
+
+
+@dataclass
+class QueueState:
+    name: str
+    paused: bool = False
+    waiting: Count = NONE
+    scheduled: Count = NONE
+    ready: Count = NONE
+    running: Count = NONE
+    failed: Count = NONE
+    # For how many seconds the oldest ready task has been due.
+    oldest_age: float | None = None
+    # The live worker processes that serve it.
+    workers: int = 0
+
+    @property
+    def is_unserved(self) -> bool:
+        """Whether tasks are ready that no worker will take."""
+        return bool(self.ready.value and not self.workers and not self.paused)
+
+
+class Activity(NamedTuple):
+    """The tasks of one name that a worker holds, begun or prefetched."""
+
+    name: str
+    held: int
+    first_id: int
+    seconds: float
+
+
+@dataclass
+class WorkerState:
+    process: "WorkerProcess"
+    # Seconds since its last heartbeat.
+    silent_for: float
+    running: list[Activity] = field(default_factory=list)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.silent_for <= settings.DEAD_AFTER
+
+    @property
+    def held(self) -> int:
+        return sum(activity.held for activity in self.running)
+
+    @property
+    def queue_weights(self) -> list[tuple[str, int]]:
+        return list((self.process.queues or {}).items())
+
+    def serves(self, queue_name: str) -> bool:
+        queues = self.process.queues
+        is_claiming = self.is_alive and not self.process.is_stopping
+        return is_claiming and (queues is None or queue_name in queues)
+
+
+class FailureGroup(NamedTuple):
+    name: str
+    error_type: str | None
+    tasks: Count
+    newest_id: int
+    # Seconds since the first of them failed, and since the last.
+    first_age: float
+    last_age: float
+
+
+def queues(*, cap: int | None = None) -> list[QueueState]:
+    """Return, by name, each queue that has unfinished tasks, a switch, a worker or a past."""
+    cap = cap or COUNT_CAP
+    states: dict[str, QueueState] = {}
+
+    def state(name: str) -> QueueState:
+        return states.get(name) or states.setdefault(name, QueueState(name))
+
+    for lane in scans.ready_lanes():
+        queue = state(lane.queue_name)
+        queue.oldest_age = max(queue.oldest_age or 0.0, lane.waited)
+    for name, count, waited in _ready_counts(list(states), cap):
+        state(name).ready = count
+        state(name).oldest_age = max(state(name).oldest_age or 0.0, waited) if count.value else None
+    running = scans.running().rows().order_by().values_list("queue_name").annotate(CountOf("id"))
+    for name, held in scans.read(running):
+        state(name).running = Count(held)
+    for name, paused in Queue.objects.values_list("name", "paused"):
+        state(name).paused = paused
+    everyone = processes()
+    past = Tally.objects.filter(period=ALL_TIME)
+    for name in past.values_list("queue_name", flat=True).distinct():
+        state(name)
+    for name in (name for worker in everyone for name in worker.process.queues or ()):
+        state(name)
+    counted = {
+        status: dict(_newest(status, cap, "queue_name", "queue_name, COUNT(*)", "queue_name"))
+        for status in (Status.WAITING, Status.SCHEDULED, Status.FAILED)
+    }
+    for name in (name for counts in counted.values() for name in counts):
+        state(name)
+    for status, counts in counted.items():
+        is_capped = sum(counts.values()) >= cap
+        for queue in states.values():
+            setattr(queue, status.value, Count(counts.get(queue.name, 0), is_capped))
+    for queue in states.values():
+        queue.workers = sum(worker.serves(queue.name) for worker in everyone)
+    return [states[name] for name in sorted(states)]
+
+
+def workers() -> list[WorkerState]:
+    """Return every worker process with what it runs, the longest running first."""
+    running = scans.running().rows().order_by().values_list("worker_id", "name")
+    rows = running.annotate(
+        held=CountOf("id"), first=Min("id"), began_in=SecondsUntil(Min("started_at"))
+    )
+    activities = defaultdict(list)
+    for worker_id, name, held, first_id, began_in in scans.read(rows):
+        activities[worker_id].append(Activity(name, held, first_id, _age(began_in)))
+    states = processes()
+    for state in states:
+        state.running = sorted(activities[state.process.pk], key=lambda each: -each.seconds)
+    return states
+
+
+def stuck() -> "QuerySet[Task]":
+    """The tasks that have run for `STUCK_AFTER` without progress or a checkpoint."""
+    since = Now(-settings.STUCK_AFTER)
+    recent = {"task": OuterRef("pk"), "updated_at__gt": since}
+    return (
+        Task.rows.filter(status=Status.RUNNING, started_at__lte=since)
+        .exclude(Exists(Progress.objects.filter(**recent)))
+        .exclude(Exists(Checkpoint.objects.filter(**recent)))
+        .defer(*HEAVY_FIELDS)
+        .order_by("started_at")
+    )
+
+
+def failure_groups(*, cap: int | None = None) -> list[FailureGroup]:
+    """Group the newest `cap` failed tasks by name and error type, the latest failure first."""
+    cap = cap or COUNT_CAP
+    vendor = queue_connection().vendor
+    ages = [clock.until_sql(vendor, f"{end}(finished_at)") for end in ("MIN", "MAX")]
+    figures = f"name, error_type, COUNT(*), MAX(id), {', '.join(ages)}"
+    rows = _newest(
+        Status.FAILED, cap, "id name error_type finished_at", figures, "name, error_type"
+    )
+    is_capped = sum(row[2] for row in rows) >= cap
+    groups = [
+        FailureGroup(name, error_type, Count(count, is_capped), newest, _age(first), _age(last))
+        for name, error_type, count, newest, first, last in rows
+    ]
+    return sorted(groups, key=lambda group: (group.last_age, -group.newest_id))
+
+
+def with_messages(groups: list[FailureGroup]) -> list[tuple[FailureGroup, str]]:
+    """Pair each group with the start of its newest task's last error message."""
+    last = TaskError.objects.filter(task=OuterRef("pk")).order_by("-id")
+    message = Subquery(last.values_list(Left("message", _LONGEST_MESSAGE))[:1])
+    tasks = Task.rows.filter(pk__in=among(group.newest_id for group in groups))
+    messages = dict(tasks.values_list("id", message))
+    return [(group, messages.get(group.newest_id) or "") for group in groups]
+
+
+def status_counts(cap: int) -> dict[str, Count]:
+    """Count the tasks of each status that has an index, which is all but succeeded."""
+    indexes = {status: scans.aside(status) for status in scans.ASIDE}
+    indexes |= {Status.READY: scans.ready(), Status.RUNNING: scans.running()}
+    parts = [scans.sql_of(each.rows().values(each.order[0])[:cap]) for each in indexes.values()]
+    sql = ", ".join(f"(SELECT COUNT(*) FROM ({part}) AS head)" for part, _ in parts)
+    values = [value for _, params in parts for value in params]
+    [counts] = fetch_by_index(f"SELECT {sql}", values, _IN_INDEX_ORDER)
+    return {status: Count(n, n >= cap) for status, n in zip(indexes, counts, strict=True)}
+
+
+def processes() -> list[WorkerState]:
+    """Like `workers`, without looking at what they run."""
+    rows = WorkerProcess.objects.annotate(beat_in=SecondsUntil("heartbeat_at"))
+    return [WorkerState(row, _age(row.beat_in)) for row in rows.order_by("hostname", "pid")]
+
+
+def _age(seconds_until: Any) -> float:
+    return max(0.0, -float(seconds_until or 0))
+
+
+def _newest(status: Status, cap: int, columns: str, figures: str, group_by: str) -> list[Any]:
+    newest = scans.aside(status).rows(backwards=True).values(*columns.split())[:cap]
+    sql, params = scans.sql_of(newest)
+    grouped = f"SELECT {figures} FROM ({sql}) AS newest GROUP BY {group_by}"
+    return fetch_by_index(grouped, params, _IN_INDEX_ORDER)
+
+
+def _ready_counts(names: list[str], cap: int) -> list[tuple[str, Count, float]]:
+    """Count each queue apart, so that one long queue hides no other."""
+    if not names:
+        return []
+    vendor = queue_connection().vendor
+    # Many queues share twice the cap between them.
+    cap = min(cap, max(_LEAST_CAP_OF_A_QUEUE, 2 * cap // len(names)))
+    head = f"""SELECT {{0}}, COUNT(*), {clock.until_sql(vendor, "MIN(run_after)")} FROM (
+        SELECT run_after FROM bgtasks_task WHERE status = 'ready' AND queue_name = {{0}}
+        ORDER BY claim_order, id LIMIT {cap:d}
+    ) AS head"""
+    if vendor == "postgresql":
+        # One plan for all queues, as planning a part for each costs more than counting.
+        each = f"unnest(%s::text[]) AS queue, LATERAL ({head.format('queue')}) AS counted"
+        rows = fetch_by_index(f"SELECT counted.* FROM {each}", [names])
+    else:
+        rows = []
+        for batch in batches(names, _QUEUES_A_QUERY):
+            union = " UNION ALL ".join([head.format("%s")] * len(batch))
+            rows += fetch_by_index(union, [name for name in batch for _ in range(2)])
+    return [(name, Count(count, count >= cap), _age(due_in)) for name, count, due_in in rows]

@@ -1,0 +1,1 @@
+"""Storing schedules, keeping them in line with the code, and firing them."""

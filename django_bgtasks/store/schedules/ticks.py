@@ -1,0 +1,106 @@
+"""Firing due schedules. The row's lock and one transaction make each tick happen once."""
+
+import logging
+from collections.abc import Iterator
+from datetime import datetime
+from time import monotonic
+
+from django.db import InterfaceError, OperationalError
+from django.db.models import QuerySet
+from django.db.transaction import atomic
+
+from django_bgtasks.db import clock, lock_waits
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.sql import among, batches
+from django_bgtasks.db.transactions import locking, transactional
+from django_bgtasks.models import Schedule, Task
+from django_bgtasks.status import ENDED
+from django_bgtasks.store import enqueue
+from django_bgtasks.store.calls import Call
+from django_bgtasks.store.schedules import editing, revising
+
+logger = logging.getLogger(__name__)
+
+_COUNTERS = ("run_count", "last_run_at", "last_task_id", "skip_count", "last_skipped_at")
+# Each may be as large as `MAX_PAYLOAD`.
+_PAYLOADS_AT_ONCE = 100
+_BLOCKED_DELAY = 0.25
+
+# When to try again each schedule whose unique run has met a caller's uncommitted equal call.
+# It stays due meanwhile, as the caller may roll back.
+_blocked_until: dict[int, float] = {}
+
+
+@transactional
+def fire_due() -> int:
+    """Fire a batch of the schedules whose time has come. Return how many moved on."""
+    now, began = clock.now(), monotonic()
+    for pk, until in _blocked_until.copy().items():
+        if until <= began:
+            _blocked_until.pop(pk, None)
+    due = Schedule.rows.filter(next_run_at__lte=now).order_by("next_run_at")
+    if _blocked_until:
+        due = due.exclude(pk__in=among(_blocked_until.copy()))
+    ids = list(locking(due).values_list("pk", flat=True)[: editing.BATCH])
+    blocked = lock_waits.skip_blocked(lambda part: _fire_sound_ones(part, now), ids)
+    # However many there are, they get a tenth of the time at most.
+    delay = max(_BLOCKED_DELAY, 10 * (monotonic() - began))
+    _blocked_until.update(dict.fromkeys(blocked, monotonic() + delay))
+    return len(ids) - len(blocked)
+
+
+def _fire_sound_ones(ids: list[int], now: datetime) -> None:
+    """Halve a batch that fails, until only the broken schedules are left to be set aside."""
+    rows = Schedule.rows.filter(pk__in=among(ids))
+    try:
+        with atomic(queue_alias()):
+            _fire(rows, now)
+    except (InterfaceError, OperationalError):
+        raise
+    except Exception as error:
+        if len(ids) == 1:
+            editing.set_aside(rows, f"It cannot be fired. {type(error).__name__}: {error!s:.500}")
+            return
+        _fire_sound_ones(ids[: len(ids) // 2], now)
+        _fire_sound_ones(ids[len(ids) // 2 :], now)
+
+
+def _fire(due: "QuerySet[Schedule]", now: datetime) -> None:
+    rows = list(due.defer("payload", "options").order_by("next_run_at", "pk"))
+    unfinished = _unfinished([row.last_task_id for row in rows if row.last_task_id])
+    firing = []
+    for row in rows:
+        tick, times = clock.aware(row.next_run_at), row.timetable
+        if not times.covers(now - revising.LATENESS):
+            _skip(row, now, "its end has passed")
+        # A one-off has no later tick to make up for a skip.
+        elif row.last_task_id in unfinished and not (row.overlap or row.at):
+            _skip(row, now, f"its last run, task #{row.last_task_id}, has not ended")
+        else:
+            row.run_count, row.last_run_at = row.run_count + 1, now
+            firing.append(row)
+        # Counting from now makes this the one run for all the ticks that were missed.
+        revising.settle(row, times.next_after(now, tick))
+    for row, task_id in zip(firing, enqueue.enqueue_many(_calls(firing)), strict=True):
+        row.last_task_id = task_id
+    editing.write(rows, (*revising.SETTLED, *_COUNTERS))
+
+
+def _unfinished(task_ids: list[int]) -> set[int]:
+    statuses = Task.rows.filter(pk__in=among(task_ids)).values_list("pk", "status")
+    return {task_id for task_id, status in statuses if status not in ENDED}
+
+
+def _skip(row: "Schedule", now: datetime, reason: str) -> None:
+    skipped, ran = row.last_skipped_at, row.last_run_at
+    is_repeat = skipped is not None and ran is not None and skipped > ran
+    level = logging.DEBUG if is_repeat else logging.WARNING
+    logger.log(level, "The schedule %r skips a tick, as %s.", row.name, reason)
+    row.skip_count, row.last_skipped_at = row.skip_count + 1, now
+
+
+def _calls(rows: list["Schedule"]) -> Iterator[Call]:
+    for batch in batches(rows, _PAYLOADS_AT_ONCE):
+        stored = Schedule.rows.filter(pk__in=among(row.pk for row in batch))
+        payloads = dict(stored.values_list("pk", "payload"))
+        yield from (revising.call_of(row, payloads[row.pk]) for row in batch)

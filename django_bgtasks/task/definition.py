@@ -1,0 +1,281 @@
+"""A registered function, and the options that it was declared with."""
+
+import inspect
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from django_bgtasks import options, registry
+from django_bgtasks.codec.secrets import MASK, looks_secret
+from django_bgtasks.conf import settings
+from django_bgtasks.exceptions import InvalidOption
+from django_bgtasks.scheduling import backoff
+from django_bgtasks.scheduling.durations import to_seconds
+from django_bgtasks.store.calls import NO_STORED_OPTIONS, EnqueueOptions, StoredOptions
+from django_bgtasks.task import callables, keys, origins
+
+_MOST_SHAPES = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class ResolvedOptions:
+    """The options that have a default in the settings, with those defaults applied."""
+
+    queue_name: str
+    priority: int
+    retries: int
+    backoff: float | Callable[[int], Any]
+    retry_on: tuple[type[BaseException], ...]
+    retry_on_false: bool
+    timeout: float | None
+    keep: float
+
+    def retry_delay(self, failures: int) -> float:
+        if callable(self.backoff):
+            return to_seconds(self.backoff(failures), "What `backoff` returns")
+        return backoff.retry_delay(self.backoff, failures)
+
+
+class Definition:
+    """A task's callable, with its name, its signature and the options of its decorator."""
+
+    # The decorated object, as the project's code sees it.
+    task: Any
+    # Set once another function has its name, and so would run in its place.
+    displaced_by: "Definition | None" = None
+    # Finds the same function under the options of another alias in `TASKS`.
+    for_backend: Callable[[str], "Definition"] | None = None
+
+    def __init__(
+        self,
+        function: callables.Function,
+        given: Mapping[str, Any],
+        body: callables.Function | None = None,
+    ) -> None:
+        """If there is a `body`, a worker calls that, with the arguments meant for `function`."""
+        if not callable(function):
+            raise TypeError(
+                f"@background_task decorates a function, not {function!r}. "
+                'Its options are keywords, as in @background_task(queue_name="mail").'
+            )
+        self.original = function
+        namesake = callables.namesake(function)
+        self.module: str = getattr(namesake, "__module__", None) or "builtins"
+        self.qualname: str = namesake.__qualname__
+        self.path = f"{self.module}.{self.qualname}"
+        self.origin = origins.current(self.module)
+        self.declared = options.clean(given, options.DECORATOR, self.path)
+        self.name: str = self.declared.get("name") or options.task_name(self.path, "The name")
+        self.is_atomic: bool = self.declared.get("atomic", False)
+        self.is_rated = self.declared.get("rate") is not None
+        self.function = body or callables.for_worker(function, may_await=not self.is_atomic)
+        self.is_async = callables.is_async(self.function)
+        self.read_signature(function)
+        self._check_function()
+
+    def read_signature(self, function: callables.Function) -> None:
+        self.accepted, self.signature = callables.signatures(function)
+        self.is_signature_certain = self.signature is self.accepted
+        self.defaults = {name: each.default for name, each in self.signature.parameters.items()}
+        # Calls known to fit: a count of positional arguments, or that and the keywords.
+        self.fitting_shapes: set[object] = set()
+        self.check_options(self.declared)
+
+    @cached_property
+    def resolved(self) -> ResolvedOptions:
+        declared = self.declared
+        if declared.get("on_crash") == "fail":
+            declared = {"retries": 0} | declared
+        names = [field.name for field in fields(ResolvedOptions)]
+        return ResolvedOptions(
+            *(declared.get(name, getattr(settings, name.upper())) for name in names)
+        )
+
+    def policy_under(self, terms: StoredOptions) -> ResolvedOptions:
+        if terms.backend is None or self.for_backend is None:
+            return self.resolved
+        return self.for_backend(terms.backend).resolved
+
+    def retries_under(self, terms: StoredOptions) -> int:
+        return self.policy_under(terms).retries if terms.retries is None else terms.retries
+
+    def enqueue_options(
+        self, using: Mapping[str, Any], hook_of: tuple[str, ...] = ()
+    ) -> EnqueueOptions:
+        """Combine the settings, the decorator's options and the cleaned ones of `using()`."""
+        resolved = self.resolved
+        terms = StoredOptions(
+            retries=using.get("retries"),
+            timeout=(using["timeout"] or 0.0) if "timeout" in using else None,
+            fail_on_crash=self.declared.get("on_crash") == "fail",
+            even_if_failed=using.get("even_if_failed", False),
+            limit_key=(using["limit_key"] or "") if "limit_key" in using else None,
+            on_failure=self._failure_hook(hook_of),
+            subclass=using.get("subclass"),
+            backend=using.get("backend"),
+        )
+        return EnqueueOptions(
+            name=self.name,
+            queue_name=using.get("queue_name", resolved.queue_name),
+            priority=using.get("priority", resolved.priority),
+            keep=resolved.keep,
+            stored=NO_STORED_OPTIONS if terms == NO_STORED_OPTIONS else terms,
+            concurrency=self.declared.get("concurrency"),
+            rate=self.declared.get("rate"),
+            run_after=using.get("run_after"),
+            expires=using.get("expires"),
+            depends_on=using.get("depends_on") or (),
+            title=using.get("title") or None,
+            description=using.get("description") or None,
+            ref=using.get("ref"),
+        )
+
+    def check_options(self, merged: Mapping[str, Any]) -> None:
+        """Refuse options that are each fine alone, but not together or not for this function."""
+        names = self.signature.parameters if self.is_signature_certain else None
+        for option in ("unique", "limit_key"):
+            if isinstance(template := merged.get(option), str):
+                keys.check(template, names, option, self.name)
+        if merged.get("limit_key") and not (merged.get("concurrency") or merged.get("rate")):
+            self._refuse("limit_key", "limit_key needs `concurrency` or `rate` on the decorator.")
+        if merged.get("unique") and merged.get("depends_on"):
+            self._refuse(
+                "unique",
+                "unique cannot be combined with depends_on, as the twin that is already "
+                "waiting would not wait for these tasks. Pass unique=False.",
+            )
+        if _expires_unstarted(merged.get("run_after"), merged.get("expires")):
+            self._refuse(
+                "expires",
+                "expires is not later than run_after, so the task could never run. "
+                "A duration counts from the enqueue, not from run_after: add the wait to it.",
+            )
+
+    def check_schedule(self) -> None:
+        """Refuse `cron` or `every` on a function that needs arguments."""
+        try:
+            self.accepted.bind()
+        except TypeError as error:
+            for rule in filter(self.declared.get, ("cron", "every")):
+                self._refuse(
+                    rule,
+                    f"{rule} calls it with no arguments, but it is {error}. Give that a default, "
+                    'or declare the schedule with its `args` in BGTASKS["SCHEDULES"].',
+                )
+
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by parameter, defaults included, or raise `TypeError`."""
+        try:
+            bound = self.accepted.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"This call does not fit {self._shown()}: {error}") from None
+        if not self.is_signature_certain:
+            try:
+                bound = self.signature.bind(*args, **kwargs)
+            except TypeError:
+                # A wrapper adds or consumes some, so only the keywords have names for sure.
+                return {f"[{index}]": value for index, value in enumerate(args)} | dict(kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def possible_parameters(
+        self, count: int, keywords: Collection[str]
+    ) -> list[list[inspect.Parameter]]:
+        """List the parameters that each of `count` positional arguments may reach, likeliest first.
+
+        There are several where a wrapper may have added or consumed arguments before them.
+        """
+        parameters = self.signature.parameters.values()
+        named = [each for each in parameters if each.kind in callables.POSITIONAL]
+        rest = [each for each in parameters if each.kind is each.VAR_POSITIONAL]
+        if self.is_signature_certain:
+            added = consumed = 0
+        else:
+            named = [each for each in named if each.name not in keywords]
+            added = len(named) if rest else len(named) - count
+            consumed = max(0, count - sum(each.default is each.empty for each in named))
+        if count > len(named) and not rest:
+            return [[]] * count
+        slots = named + rest * (count + added)
+        return [slots[i : i + added + 1] + slots[max(0, i - consumed) : i] for i in range(count)]
+
+    def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        shape = (len(args), *kwargs) if kwargs else len(args)
+        if shape not in self.fitting_shapes:
+            try:
+                self.arguments(args, kwargs)
+            except TypeError as error:
+                for name in kwargs:
+                    if name in options.USING and name not in self.signature.parameters:
+                        fix = f"Options go before the call: .using({name}=...).enqueue(...)."
+                        raise TypeError(f"{error}. {fix}") from None
+                raise
+            if len(self.fitting_shapes) < _MOST_SHAPES:
+                self.fitting_shapes.add(shape)
+
+    def parameter_name(self, argument: int | str) -> str:
+        if isinstance(argument, str):
+            return argument
+        for index, parameter in enumerate(self.signature.parameters.values()):
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                return f"{parameter.name}[{argument - index}]"
+            if index == argument:
+                return parameter.name
+        return str(argument)
+
+    def _failure_hook(self, hook_of: tuple[str, ...]) -> EnqueueOptions | None:
+        name = self.declared.get("on_failure")
+        # Hooks that name each other would otherwise fail round and round.
+        if name is None or self.name in hook_of:
+            return None
+        return self._find_hook(name).enqueue_options({}, (*hook_of, self.name))
+
+    def _find_hook(self, name: str) -> "Definition":
+        hook = registry.find(name)
+        try:
+            hook.check_call([None], {})
+        except TypeError:
+            self._refuse("on_failure", f"on_failure's {name} must take one argument, the Task.")
+        return hook
+
+    def _check_function(self) -> None:
+        if callables.is_generator(self.original):
+            raise TypeError(f"{self.path} is a generator, so calling it would run nothing.")
+        if inspect.isclass(self.original) or self.name.endswith("<lambda>"):
+            raise TypeError(f"@background_task needs a function made with `def`, not {self.path}.")
+        if self.is_atomic and self.is_async:
+            self._refuse(
+                "atomic", "atomic=True needs a plain `def`: Django has no async transactions."
+            )
+        if self.declared.get("cron") and self.declared.get("every"):
+            self._refuse("every", "give either cron or every, not both.")
+        if self.declared.get("on_failure") in registry.by_name:
+            self._find_hook(self.declared["on_failure"])
+
+    def _shown(self) -> str:
+        # A `partial` makes defaults of its keywords, which may be secrets.
+        parameters = [
+            each.replace(default=MASK)
+            if each.default is not each.empty and looks_secret(each.name)
+            else each
+            for each in self.accepted.parameters.values()
+        ]
+        return f"{self.name}{self.accepted.replace(parameters=parameters)}"
+
+    def _refuse(self, option: str, reason: str) -> None:
+        raise InvalidOption(f"{self.name}: {reason}", option)
+
+
+def _expires_unstarted(
+    run_after: datetime | float | None, expires: datetime | float | None
+) -> bool:
+    if run_after is None or expires is None:
+        return False
+    if isinstance(expires, datetime):
+        # That a delay happens to run past a fixed deadline is what the deadline is for.
+        return isinstance(run_after, datetime) and expires.timestamp() <= run_after.timestamp()
+    wait = run_after.timestamp() - time.time() if isinstance(run_after, datetime) else run_after
+    return wait > 0 and expires <= wait

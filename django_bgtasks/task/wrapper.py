@@ -1,0 +1,208 @@
+"""`BackgroundTask`, which stands in for a decorated function and enqueues its calls."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from functools import update_wrapper
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from asgiref.sync import markcoroutinefunction, sync_to_async
+from django.db.models import Model
+
+from django_bgtasks import codec, middleware, options, registry
+from django_bgtasks.conf import settings
+from django_bgtasks.exceptions import Unstorable
+from django_bgtasks.store.attempt import current_attempt
+from django_bgtasks.store.calls import Call, EnqueueOptions
+from django_bgtasks.task import callables, keys
+from django_bgtasks.task.definition import Definition, ResolvedOptions
+
+if TYPE_CHECKING:
+    from django_bgtasks.models import Task
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+S = TypeVar("S")
+T = TypeVar("T")
+M = TypeVar("M", bound=Model)
+Duration = float | timedelta
+
+_NO_DEFAULT = object()
+
+
+class SharedOptions(TypedDict, total=False):
+    queue_name: str
+    priority: int
+    retries: int
+    timeout: Duration | None
+    unique: bool | str
+    limit_key: str | None
+
+
+class UsingOptions(SharedOptions, total=False):
+    run_after: datetime | Duration | None
+    expires: datetime | Duration | None
+    depends_on: "Iterable[Task | int] | Task | int | None"
+    even_if_failed: bool
+    title: str
+    description: str
+    ref: Model | str | None
+
+
+class BackgroundTask(Generic[P, R]):
+    """A function that can be called as usual, or enqueued for a worker."""
+
+    # A template would otherwise call it, or enqueue it.
+    alters_data = True
+    # Whether it stands for an instance or a subclass too, which its name does not tell.
+    is_bound = False
+
+    def __init__(self, definition: Definition, using: Mapping[str, Any]) -> None:
+        self.definition = definition
+        self.name = definition.name
+        update_wrapper(self, callables.namesake(definition.original), updated=())
+        self.__wrapped__ = definition.original
+        self._is_async = callables.is_async(definition.original)
+        if self._is_async:
+            markcoroutinefunction(self)
+        self._configure(using)
+
+    def _configure(self, using: Mapping[str, Any]) -> None:
+        definition = self.definition
+        self._using = using
+        self._unique = using.get("unique", definition.declared.get("unique", False))
+        self._limit_key = using.get("limit_key", definition.declared.get("limit_key"))
+        self._planned: tuple[ResolvedOptions | None, Any] = (None, None)
+        self._captured: tuple[object, Any] = (None, None)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        function: Any = self.__wrapped__
+        if self._is_async:
+            return _await_apart(function, *args, **kwargs)  # type: ignore[return-value]
+        with _apart():
+            return function(*args, **kwargs)  # type: ignore[no-any-return]
+
+    if TYPE_CHECKING:
+        # At run time only a task that is declared in a class binds: see `methods`.
+        @overload
+        def __get__(  # type: ignore[misc]
+            self: Callable[Concatenate[type[T], Q], S], instance: object, owner: type[T]
+        ) -> "BackgroundTask[Q, S]": ...
+        @overload
+        def __get__(self, instance: None, owner: type) -> Self: ...
+        @overload
+        def __get__(
+            self: Callable[Concatenate[M, Q], S], instance: M, owner: type
+        ) -> "BackgroundTask[Q, S]": ...
+        @overload
+        def __get__(self, instance: object, owner: type) -> Self: ...
+        def __get__(self, instance: object, owner: type) -> object: ...
+
+    def __repr__(self) -> str:
+        return f"<background task {self.name}>"
+
+    def using(self, **changes: Unpack[UsingOptions]) -> Self:
+        """Return this task with other options, for the calls made through what is returned."""
+        using = {**self._using, **options.clean(changes, options.USING, f"{self.name}.using()")}
+        self.definition.check_options(self.definition.declared | using)
+        changed = object.__new__(type(self))
+        changed.__dict__ = self.__dict__.copy()
+        changed._configure(using)
+        return changed
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "Task":
+        """Store a call, as part of the transaction that is open on the queue's database."""
+        from django_bgtasks.store import enqueue
+
+        return enqueue.enqueue(self.prepare(*args, **kwargs))
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "Task":
+        return await sync_to_async(self.enqueue)(*args, **kwargs)
+
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call:
+        """Check and encode a call for `enqueue_many()`. This stores nothing."""
+        definition = self.definition
+        if kwargs or len(args) not in definition.fitting_shapes:
+            definition.check_call(args, kwargs)
+        resolved, enqueue_options = self._planned
+        if resolved is not definition.resolved:
+            registry.check_current(definition)
+            resolved, enqueue_options = self._planned = (
+                definition.resolved,
+                definition.enqueue_options(self._using),
+            )
+        if settings.MIDDLEWARE:
+            enqueue_options = self._with_captured(enqueue_options)
+        try:
+            call = Call(enqueue_options, codec.encode_call(args, kwargs))
+        except Unstorable as error:
+            raise self._naming_the_argument(error) from error.__cause__
+        if self._unique or self._limit_key:
+            self._add_keys(call, definition.arguments(args, kwargs))
+        return call
+
+    def _add_keys(self, call: Call, arguments: dict[str, Any]) -> None:
+        if self._limit_key:
+            call.limit_key = keys.fill(self._limit_key, arguments, "limit_key", self.name)
+        if not self._unique:
+            return
+        key: object
+        if isinstance(self._unique, str):
+            key = keys.fill(self._unique, arguments, "unique", self.name)
+        else:
+            # An argument left at its default is equal in every call, and need not be storable.
+            defaults = self.definition.defaults
+            key = {k: v for k, v in arguments.items() if not _same(v, defaults.get(k, _NO_DEFAULT))}
+        terms = call.options.stored
+        apart = middleware.separating(terms.captured)
+        variant = filter(None, [terms.subclass, terms.backend])
+        call.unique_key = codec.fingerprint([self.name, key, apart, *variant])
+
+    def _with_captured(self, enqueue_options: EnqueueOptions) -> EnqueueOptions:
+        if (captured := middleware.capture()) is None:
+            return enqueue_options
+        # Calls that share a plan are stored much faster.
+        key, with_captured = self._captured
+        if key != (enqueue_options, captured):
+            with_captured = enqueue_options.with_captured(captured)
+            self._captured = (enqueue_options, captured), with_captured
+        return with_captured  # type: ignore[no-any-return]
+
+    def _naming_the_argument(self, error: Unstorable) -> Unstorable:
+        if error.argument is None:
+            return error
+        parameter = self.definition.parameter_name(error.argument)
+        named = Unstorable(f"{self.name} cannot take its argument {parameter!r}. {error}")
+        named.argument = parameter
+        return named
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """A plain call from inside a task must not share that task's steps and progress."""
+    token = current_attempt.set(None)
+    try:
+        yield
+    finally:
+        current_attempt.reset(token)
+
+
+async def _await_apart(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _apart():
+        return await function(*args, **kwargs)
+
+
+def _same(value: object, default: object) -> bool:
+    return value is default or (type(value) is type(default) and value == default)

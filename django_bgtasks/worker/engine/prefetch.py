@@ -1,0 +1,74 @@
+"""How many tasks a process should hold, and when it should claim more."""
+
+import math
+from collections.abc import Sequence
+
+from django_bgtasks.store.attempt import Attempt
+from django_bgtasks.worker.config import Config
+
+REFILL_BELOW = 0.6
+# Under `auto`, a claimed task that has not begun this soon is handed back.
+STALE_AFTER = 0.4
+# Under `auto`: seconds of work to hold, the most tasks to hold, and what counts as a slow task.
+_HORIZON = 0.1
+_MOST_PREFETCHED = 4000
+_SLOW = 0.15
+# The most bytes of arguments to hold, besides those of the tasks that are running on threads.
+HELD_BYTES = 32 * 2**20
+# Past the first size of unrecorded outcomes nothing is claimed, and past the second nothing begins.
+UNRECORDED_BYTES = 16 * 2**20
+MOST_UNRECORDED_BYTES = 3 * UNRECORDED_BYTES
+
+
+class PrefetchWindow:
+    """Sizes the prefetch from the time and the bytes that the latest tasks took."""
+
+    def __init__(self, config: Config) -> None:
+        self.threads = config.threads
+        self.fixed = config.prefetch if isinstance(config.prefetch, int) else None
+        # Of a task's arguments and its outcome together.
+        self._mean_size = 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        """Take tasks for slow until they have shown otherwise."""
+        self._mean = 0.0
+        # Of the latest outcomes. One slow task among quick ones says nothing of those that wait.
+        self._quickest = 0.0
+        self._seen = 0
+
+    @property
+    def prefetched(self) -> int:
+        """How many tasks to hold under `auto`, beyond those that are running."""
+        if not self._seen or self._mean >= _SLOW:
+            return 0
+        enough = self.threads * _HORIZON / max(self._mean, 1e-9)
+        # A few quick tasks are no proof, so the window grows with the evidence.
+        return int(min(enough, 4 * self._seen, self.fitting, _MOST_PREFETCHED))
+
+    @property
+    def fitting(self) -> int:
+        """How many tasks like the latest can be prefetched without their outcomes piling up."""
+        return int(UNRECORDED_BYTES / max(self._mean_size, 1))
+
+    def is_overfull(self, waiting: int) -> bool:
+        """Whether tasks have turned so slow that most of those waiting will go stale."""
+        return self.fixed is None and waiting * self._quickest / self.threads > 2 * STALE_AFTER
+
+    def observe(
+        self, attempts: Sequence[Attempt], argument_bytes: int = 0, outcome_bytes: int = 0
+    ) -> None:
+        """Learn from recorded attempts. Those that were handed back have no duration."""
+        if durations := [attempt.duration for attempt in attempts if attempt.duration]:
+            mean_size = argument_bytes / len(attempts) + outcome_bytes / len(durations)
+            mean = sum(durations) / len(durations)
+            weight = max(0.2, len(durations) / (len(durations) + min(self._seen, 200)))
+            self._mean += weight * (mean - self._mean)
+            self._mean_size += weight * (mean_size - self._mean_size)
+            self._seen += len(durations)
+            self._quickest = min(durations)
+
+
+def refill_threshold(size: int) -> int:
+    """Claim again only when fewer than this many are held: with 32, when 19 are left."""
+    return math.ceil(REFILL_BELOW * size)

@@ -1,0 +1,166 @@
+"""What callers, operators, workers and time do, to the store and to the model alike."""
+
+from itertools import count
+
+import pytest
+from django.db import transaction
+
+from django_bgtasks import pause_queue, resume_queue
+from django_bgtasks.db.fields import Now
+from django_bgtasks.exceptions import ClaimLost
+from django_bgtasks.models import WorkerProcess
+from django_bgtasks.store import actions, checkpoints, claim, complete, progress, workers
+from django_bgtasks.store.attempt import Outcome, Problem, Verdict
+from django_bgtasks.store.checkpoint_entries import MAIN, Entry, Setbacks
+from tests.store.state_machine.mirror import LONG, Mirror
+from tests.testapp.tasks import state_machine as functions
+
+ERROR = Problem("ValueError", "On purpose.")
+CRASH = workers.crashed("Killed.")
+ENDINGS = {
+    "succeeds": Outcome(Verdict.SUCCEEDED),
+    "returns": Outcome(Verdict.SUCCEEDED, result="7"),
+    "fails": Outcome(Verdict.FAILED, problem=ERROR),
+    "retries at once": Outcome(Verdict.RETRY, problem=ERROR),
+    "retries later": Outcome(Verdict.RETRY, problem=ERROR, delay=LONG),
+    "snoozes": Outcome(Verdict.SNOOZED, delay=LONG),
+    "is interrupted": Outcome(Verdict.INTERRUPTED, problem=ERROR),
+    "is handed back": Outcome(Verdict.HANDED_BACK),
+    "has expired": Outcome(Verdict.EXPIRED),
+    "is unknown": Outcome(Verdict.UNKNOWN, problem=ERROR, delay=LONG),
+}
+
+
+class Actions(Mirror):
+    def __init__(self):
+        super().__init__()
+        # Every claim ever made. The stale ones are tried again and again.
+        self.attempts = []
+        self.numbers = count(1)
+        self.worker_ids = [self._start_worker(), self._start_worker()]
+        self.silent = set()
+
+    def enqueue(self, task, roll_back=False):
+        function = getattr(functions, task.kind).using(
+            queue_name=task.queue_name,
+            priority=task.priority,
+            unique=task.is_unique,
+            run_after=None if task.is_due else LONG,
+            expires=2 * LONG if task.can_expire else None,
+            depends_on=[parent.id for parent in task.parents],
+            even_if_failed=task.even_if_failed,
+        )
+        with transaction.atomic():
+            task.id = function.enqueue(task.key).id
+            transaction.set_rollback(roll_back)
+        if not roll_back:
+            assert self.model.add(task).id == task.id
+
+    def operate(self, action, tasks):
+        """`action` is cancel, retry, delete or run_now."""
+        changed = getattr(actions, action)(self.rows(*tasks))
+        assert changed == getattr(self.model, action)(tasks)
+        if action == "delete":
+            # It may do housekeeping's work for the dependants of a succeeded task.
+            self.follow("delete")
+
+    def pause(self, queue_name):
+        pause_queue(queue_name)
+        self.model.pause(queue_name)
+
+    def resume(self, queue_name):
+        resume_queue(queue_name)
+        self.model.paused.discard(queue_name)
+
+    def claim(self, worker_id, queue_name, limit, prefetch=False):
+        line = [] if worker_id in self.silent else self.model.line(queue_name)[:limit]
+        choose = None if prefetch else list
+        request = claim.Request(
+            queue_name=queue_name, limit=limit, worker_id=worker_id, choose=choose
+        )
+        jobs = claim.claim(request).attempts
+        taken, left = line[: len(jobs)], line[len(jobs) :]
+        assert [job.id for job in jobs] == [task.id for task in taken]
+        assert not (prefetch and any(task.needs_care for task in taken))
+        assert not left or (prefetch and (left[0].needs_care or left[0].has_ever_crashed))
+        for task, job in zip(taken, jobs, strict=True):
+            self.model.claim(task, job.claim.token, worker_id)
+            assert (job.number, job.failures) == (task.attempts, task.failures)
+        self.attempts += jobs
+        return jobs
+
+    def record(self, jobs, endings, wait=False):
+        live = {job: self.model.holder(job) for job in jobs}
+        for job, ending in zip(jobs, endings, strict=True):
+            job.outcome = ENDINGS[ending]
+            job.progress = (next(self.numbers), None, "") if ending == "returns" else None
+        report = complete.record(jobs, wait=wait)
+        assert not report.locked
+        for job, task in live.items():
+            if task:
+                assert job not in report.lost
+                task.progress = job.progress[0] if job.progress else task.progress
+                self.model.end_attempt(task, job.outcome)
+        # A repeat of a recorded success is no loss: the reply to the first may have gone missing.
+        # But an atomic task, which waits, would commit its work a second time.
+        repeats = set() if wait else {task.id for task in self.model.having("succeeded")}
+        assert all(live[job] or job in report.lost or job.id in repeats for job in jobs)
+
+    def report_progress(self, job):
+        done, task = next(self.numbers), self.model.holder(job)
+        assert progress.write({job: (done, None, "")}) == ([job] if task else [])
+        if task:
+            task.progress = done
+
+    def checkpoint(self, job):
+        entry = Entry(MAIN, str(next(self.numbers)))
+        if task := self.model.holder(job):
+            checkpoints.write(job, [entry], (), Setbacks())
+            task.checkpoint, task.failures, task.crashes = entry.value, 0, 0
+        else:
+            with pytest.raises(ClaimLost):
+                checkpoints.write(job, [entry], (), Setbacks())
+
+    def crash(self, worker_id):
+        held = [task for task in self.model.having("running") if task.worker_id == worker_id]
+        assert workers.release(worker_id, lambda row: CRASH)[0] == len(held)
+        for task in held:
+            self.model.end_attempt(task, CRASH)
+
+    def fall_silent(self, worker_id):
+        WorkerProcess.objects.filter(pk=worker_id).update(heartbeat_at=Now(-LONG))
+        self.silent.add(worker_id)
+
+    def beat(self, worker_id):
+        assert not workers.beat([worker_id])
+        self.silent.discard(worker_id)
+
+    def reap(self):
+        assert len(workers.bury_silent()) == len(self.silent)
+        assert workers.beat(self.silent) == self.silent
+        holders = {task.worker_id for task in self.model.having("running")}
+        assert set(workers.vanished()) == holders & self.silent
+        for worker_id in sorted(self.silent):
+            self.crash(worker_id)
+            self.worker_ids[self.worker_ids.index(worker_id)] = self._start_worker()
+        self.silent = set()
+
+    def become_due(self, tasks):
+        for task in tasks:
+            self.backdate(task, "run_after")
+            task.is_due = True
+
+    def expire(self, tasks):
+        for task in tasks:
+            self.backdate(task, "expires_at")
+            task.has_expired = True
+
+    def grow_old(self, tasks):
+        for task in tasks:
+            self.backdate(task, "prune_at")
+            task.is_old = True
+
+    def _start_worker(self):
+        details = {"hostname": "test", "pid": 1, "queues": None, "threads": 1, "async_tasks": 1}
+        workers.register(worker_id := next(self.numbers), details)
+        return worker_id
