@@ -32,6 +32,14 @@ def success_level() -> int:
     return logging.INFO if django_settings.DEBUG else logging.DEBUG
 
 
+def retry_or_fail(*, failures: int, retries: int) -> Verdict:
+    """Decide whether a failed attempt becomes a retry or the task's final failure.
+
+    `failures` counts the task's earlier failed attempts, and `retries` is how many it may spend.
+    """
+    return Verdict.RETRY if failures < retries else Verdict.FAILED
+
+
 def of_result(attempt: Attempt, result: Any) -> Outcome:
     if attempt.was_forced:
         # The body swallowed what was raised into it, which changes nothing.
@@ -79,7 +87,8 @@ def of_error(attempt: Attempt, error: BaseException) -> Outcome:
     cause = f"{problem.type}: {problem.message}"
     trace = None if is_expected else error
     task, context = attempt.definition.task, context_of(attempt)
-    if _is_passing(attempt, error) and attempt.failures < retries(attempt):
+    allowed = retries(attempt) if _is_passing(attempt, error) else 0
+    if retry_or_fail(failures=attempt.failures, retries=allowed) is Verdict.RETRY:
         delay = error.delay if isinstance(error, Retry) else None
         delay = retry_delay(attempt) if delay is None else delay
         message = "%s #%d failed on attempt %d, and runs again in %.3g s: %s"

@@ -7,6 +7,7 @@ from time import monotonic, sleep
 from django_bgtasks.store.workers import Judge
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.database import DatabaseLoop, Watchdog
+from django_bgtasks.worker.engine.slots import Deadlines
 from django_bgtasks.worker.loop import stop_all
 from django_bgtasks.worker.supervisor.heartbeat import Heartbeat
 from django_bgtasks.worker.supervisor.housekeeping import Housekeeper
@@ -18,8 +19,21 @@ _SETTLE_PATIENCE = 3.0
 
 
 class Maintenance:
-    def __init__(self, config: Config, on_lost: Callable[[int], None], *more: DatabaseLoop) -> None:
+    """Runs the heartbeat and the housekeeper for a supervisor or an embedded worker.
+
+    `on_lost` is called with the id of a worker that others have declared dead, and `on_registered`
+    when a worker's row exists, so that it may claim. `more` are other loops to run alongside.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        on_lost: Callable[[int], None],
+        *more: DatabaseLoop,
+        on_registered: Callable[[], None] = lambda: None,
+    ) -> None:
         self.heartbeat = Heartbeat(config, on_lost)
+        self.heartbeat.on_registered = on_registered
         self.housekeeper = Housekeeper(self.heartbeat)
         talkers = (self.heartbeat, self.housekeeper, *more)
         self._loops = (*talkers, Watchdog(*talkers))
@@ -41,6 +55,22 @@ class Maintenance:
     @property
     def is_settled(self) -> bool:
         return not self.housekeeper.reaper.departed
+
+    def add_worker(self, worker_id: int, pid: int, deadlines: Deadlines) -> None:
+        """Register a worker process, and send its heartbeats from now on."""
+        self.heartbeat.add(worker_id, pid, deadlines)
+
+    def mark_stopping(self, worker_id: int) -> None:
+        """Record that a worker claims no more tasks."""
+        self.heartbeat.mark_stopping(worker_id)
+
+    def wake(self) -> None:
+        """Have the housekeeper look for due work now."""
+        self.housekeeper.wake()
+
+    def enable_schedules(self) -> None:
+        """Start firing schedules. Call this once the code's own schedules have been declared."""
+        self.housekeeper.fire_schedules()
 
     def settle(self, worker_id: int, judge: Judge) -> None:
         """Apply `judge` to the tasks of a worker that has ended, and remove its row."""
