@@ -1,14 +1,23 @@
-"""What attempts leave behind: errors, progress and checkpoints."""
+"""Defines the rows that a task's attempts leave behind: errors, progress and checkpoints."""
+
+from typing import TYPE_CHECKING
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_bgtasks.db.fields import InstantField
-from django_bgtasks.models.base import TO_TASK, Row
+from django_bgtasks.models.base import TO_TASK, InstantField, Row
+
+if TYPE_CHECKING:
+    from django_bgtasks.models.task import Task
 
 
 class TaskError(Row):
-    task = models.ForeignKey("Task", models.CASCADE, related_name="errors", **TO_TASK)
+    """Records the error that ended one attempt of a task."""
+
+    task_id: int
+    task: "models.ForeignKey[Task, Task]" = models.ForeignKey(
+        "Task", models.CASCADE, related_name="errors", **TO_TASK
+    )
     attempt = models.IntegerField(_("attempt"))
     type = models.CharField(_("type"), max_length=200)
     message = models.TextField(_("message"))
@@ -27,9 +36,13 @@ class TaskError(Row):
 
 
 class Progress(Row):
-    """Apart from the task's row, so that an atomic task's progress shows before it commits."""
+    """Holds the progress that a task last reported.
 
-    task = models.OneToOneField(
+    It has its own table so that an atomic task's progress shows before the task commits.
+    """
+
+    task_id: int
+    task: "models.OneToOneField[Task, Task]" = models.OneToOneField(
         "Task", models.CASCADE, primary_key=True, related_name="progress_row", **TO_TASK
     )
     done = models.FloatField(_("done"))
@@ -50,11 +63,14 @@ class Progress(Row):
 
 
 class Checkpoint(Row):
-    """One thing that a later attempt resumes from: a checkpoint, a step or a loop's position."""
+    """Holds what a later attempt resumes from: a value, a step's result or a loop's position."""
 
-    task = models.ForeignKey("Task", models.CASCADE, related_name="checkpoints", **TO_TASK)
+    task_id: int
+    task: "models.ForeignKey[Task, Task]" = models.ForeignKey(
+        "Task", models.CASCADE, related_name="checkpoints", **TO_TASK
+    )
     name = models.CharField(_("name"), max_length=255)
-    # Shared by the loops that one line of code began.
+    # Groups the positions of loops that belong together.
     scope = models.TextField(default="")
     value = models.TextField(_("value"))
     updated_at = InstantField(_("updated"))

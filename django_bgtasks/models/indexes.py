@@ -1,8 +1,11 @@
-"""Partial indexes, declared once for databases with and without them."""
+"""Defines a partial index that also works on databases that have none."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from django.db import models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.backends.ddl_references import Statement
 
 
 class PartialIndex(models.Index):
@@ -24,12 +27,18 @@ class PartialIndex(models.Index):
         super().__init__(name=name, fields=fields)
         self.where, self.prefix, self.unique = where, prefix, unique
 
-    def deconstruct(self) -> Any:
+    def deconstruct(self) -> tuple[str, Sequence[object], dict[str, object]]:
         path, args, kwargs = super().deconstruct()
         extra = {"where": self.where, "prefix": self.prefix, "unique": self.unique}
         return path, args, kwargs | {name: value for name, value in extra.items() if value}
 
-    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
+    def create_sql(
+        self,
+        model: type[models.Model],
+        schema_editor: BaseDatabaseSchemaEditor,
+        using: str = "",
+        **kwargs: Any,
+    ) -> Statement:
         if schema_editor.connection.features.supports_partial_indexes:
             index = models.Index(name=self.name, fields=self.fields, condition=self.where)
         else:

@@ -1,4 +1,4 @@
-"""A queue's switch. A queue needs no row until someone pauses it."""
+"""Defines the row that pauses a queue."""
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
@@ -8,6 +8,8 @@ from django_bgtasks.options import QUEUE_NAME_LENGTH
 
 
 class Queue(Row):
+    """Says whether a queue is paused. A queue needs no row until someone pauses it."""
+
     name = models.CharField(_("name"), primary_key=True, max_length=QUEUE_NAME_LENGTH)
     paused = models.BooleanField(_("paused"), default=False)
 

@@ -1,13 +1,14 @@
-"""A version of the project's tasks and declared schedules, as a worker has reported it."""
+"""Defines the row that tells one version of the project's code from another."""
 
 from django.db import models
 
-from django_bgtasks.db.fields import InstantField
-from django_bgtasks.models.base import Row
+from django_bgtasks.models.base import InstantField, Row
 
 
 class Release(Row):
-    # The ids give the order in which releases were first seen, and so which is the newest.
+    """Lists the tasks and declared schedules of one version of the code that a worker has run."""
+
+    # A release that was first seen later has a higher id, and counts as newer.
     id = models.BigAutoField(primary_key=True)
     fingerprint = models.CharField(max_length=32, unique=True)
     task_names = models.JSONField()

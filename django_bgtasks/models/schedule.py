@@ -1,33 +1,108 @@
-"""A rule for enqueuing a task again and again, or once at a set time."""
+"""Defines `Schedule` and its queryset."""
 
-from collections.abc import Sequence
-from copy import copy
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 from zoneinfo import ZoneInfo
 
 from asgiref.sync import sync_to_async
-from django.core.exceptions import ValidationError
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks import codec
-from django_bgtasks.db import clock, notify
-from django_bgtasks.db.fields import InstantField
-from django_bgtasks.db.transactions import locking, transactional
-from django_bgtasks.models.base import RowQuerySet, SharedRow, action
-from django_bgtasks.models.schedule_set import ScheduleQuerySet
+from django_bgtasks.db import clock
+from django_bgtasks.db.transactions import transactional
+from django_bgtasks.models.base import InstantField, RowQuerySet, TrackedRow, action
 from django_bgtasks.options import NAME_LENGTH
 from django_bgtasks.scheduling.cron import LONGEST as CRON_LENGTH
 from django_bgtasks.scheduling.timetable import Timetable
 from django_bgtasks.status import ScheduleStatus
 
 if TYPE_CHECKING:
-    from django_bgtasks.models import Task
+    from django_bgtasks.models.task import Task, TaskManager
 
 
-class Schedule(SharedRow):
+class ScheduleQuerySet(RowQuerySet["Schedule"]):
+    """Finds schedules, and acts on many at once. Every write is validated, as by `save()`."""
+
+    def update(self, **changes: object) -> int:
+        from django_bgtasks.store.schedules import editing
+
+        return editing.update(self, changes)
+
+    def bulk_create(
+        self, objs: Iterable["Schedule"], *args: Any, **kwargs: Any
+    ) -> list["Schedule"]:
+        from django_bgtasks.store.schedules import editing
+
+        if kwargs.get("update_conflicts"):
+            raise TypeError(
+                "update_conflicts would skip a schedule's checks. Use update_or_create."
+            )
+        with editing.creating(schedules := list(objs)):
+            return super().bulk_create(schedules, *args, **kwargs)
+
+    @transactional
+    def bulk_update(
+        self, objs: Iterable["Schedule"], fields: Iterable[str], batch_size: int | None = None
+    ) -> int:
+        schedules, names = list(objs), list(fields)
+        for schedule in schedules:
+            schedule.save(update_fields=names)
+        return len(schedules)
+
+    @action
+    def enable(self) -> int:
+        """Switch on those that are off, with no catch-up run. Return how many changed."""
+        return self.filter(status=ScheduleStatus.OFF).update(status=ScheduleStatus.ON)
+
+    @action
+    def disable(self) -> int:
+        """Switch off. Runs that are already enqueued go ahead. Return how many changed."""
+        return self.exclude(status=ScheduleStatus.OFF).update(status=ScheduleStatus.OFF)
+
+    @action
+    def run_now(self) -> int:
+        """Enqueue an extra run of each, which does not count towards `max_runs`."""
+        from django_bgtasks.store.schedules import editing
+
+        return len(editing.run_now(self))
+
+    @action
+    async def aenable(self) -> int:
+        return await sync_to_async(self.enable)()
+
+    @action
+    async def adisable(self) -> int:
+        return await sync_to_async(self.disable)()
+
+    @action
+    async def arun_now(self) -> int:
+        return await sync_to_async(self.run_now)()
+
+
+class ScheduleManager(models.Manager["Schedule", ScheduleQuerySet]):
+    """Provides `Schedule.objects`."""
+
+    def get_queryset(self) -> ScheduleQuerySet:
+        return ScheduleQuerySet(self.model, using=self._db)
+
+    if TYPE_CHECKING:
+        # The mypy plugin of django-stubs would refuse `args=` and `kwargs=`, which are not model
+        # fields. It only checks what is passed to the first two parameters.
+        def create(
+            self, *, name: str = ..., task_name: str = ..., **fields: object
+        ) -> "Schedule": ...
+        async def acreate(
+            self, *, name: str = ..., task_name: str = ..., **fields: object
+        ) -> "Schedule": ...
+
+
+class Schedule(TrackedRow):
+    """Enqueues a task again and again, or once at a set time."""
+
     name = models.CharField(_("name"), max_length=NAME_LENGTH, unique=True)
     task_name = models.CharField(_("task"), max_length=NAME_LENGTH)
     # `args` and `kwargs`, as the codec encodes them.
@@ -46,7 +121,7 @@ class Schedule(SharedRow):
     )
     # NULL unless the schedule will fire.
     next_run_at = InstantField(_("next run"), null=True, blank=True, editable=False)
-    # Holds the next tick instead while the schedule is dormant or has a problem.
+    # Holds the next tick, in place of `next_run_at`, while it is dormant or has a problem.
     owed_at = InstantField(null=True, blank=True, editable=False)
     run_count = models.BigIntegerField(_("runs"), default=0, editable=False)
     last_run_at = InstantField(_("last run"), null=True, blank=True, editable=False)
@@ -57,15 +132,22 @@ class Schedule(SharedRow):
     # The fingerprint of the declaration in code, if that is where the schedule comes from.
     declaration = models.CharField(max_length=32, null=True, blank=True, editable=False)
     is_dormant = models.BooleanField(_("dormant"), default=False, editable=False)
-    # A `Call` without its payload, and the fingerprint of the task code that prepared it.
+    # The `Call` to enqueue, without its payload, and the fingerprint of the task it was made for.
     call = models.TextField(blank=True, editable=False)
     prepared_for = models.CharField(max_length=32, blank=True, editable=False)
 
-    objects: ClassVar[Any] = ScheduleQuerySet.as_manager()
-    # For the store alone: its `update()` and `delete()` are Django's own, with no checks.
+    # Django adds these. They are declared for type checkers.
+    id: int
+    tasks: "TaskManager"
+
+    # `args` and `kwargs`, once read or assigned. They may differ from `payload` until it is saved.
+    _arguments: Mapping[str, Any] = {}
+
+    objects: ClassVar[ScheduleManager] = ScheduleManager()
+    # Only for the store: its `update()` and `delete()` are Django's own, with no checks.
     rows: ClassVar[models.Manager[Self]] = RowQuerySet.as_manager()
 
-    class Meta(SharedRow.Meta):
+    class Meta(TrackedRow.Meta):
         db_table = "bgtasks_schedule"
         verbose_name = _("schedule")
         verbose_name_plural = _("schedules")
@@ -74,44 +156,18 @@ class Schedule(SharedRow):
             models.Index(name="bgtasks_schedule_task", fields=["task_name", "prepared_for"]),
         ]
 
+    if TYPE_CHECKING:
+        # See `ScheduleManager.create`.
+        def __init__(self, *, name: str = ..., task_name: str = ..., **fields: object) -> None: ...
+
     def __str__(self) -> str:
         return self.name
 
-    @transactional
     def save(self, **kwargs: Any) -> None:
-        """Check and save what was changed here, and nothing stale. Raise `ValidationError`."""
-        from django_bgtasks.store.schedules import revising
+        """Save only the fields that were changed, or raise `ValidationError`."""
+        from django_bgtasks.store.schedules import editing
 
-        only = kwargs.pop("update_fields", None)
-        if self._is_new:
-            self._revise_new(clock.now())
-            super().save(**kwargs)
-            self.mark_saved()
-        else:
-            edits = self._edits()
-            unsaved = {k: edits.pop(k) for k in list(edits) if only is not None and k not in only}
-            row = locking(self._as_queryset(), skip_locked=False).first() or self._gone()
-            revising.apply(row, edits, clock.now())
-            SharedRow.save(row, **kwargs)
-            self.refresh_from_db()
-            for name, value in unsaved.items():
-                setattr(self, name, value)
-        notify.wake([notify.HOUSEKEEPING])
-
-    @classmethod
-    def from_db(cls, *args: Any, **kwargs: Any) -> Self:
-        row = super().from_db(*args, **kwargs)
-        row._keep_options_apart()
-        return row
-
-    def refresh_from_db(self, using: Any = None, fields: Any = None, **kwargs: Any) -> None:  # type: ignore[override]
-        super().refresh_from_db(using, fields, **kwargs)
-        if fields is None:
-            self.__dict__.pop("_arguments", None)
-
-    def mark_saved(self, fields: Any = None) -> None:
-        super().mark_saved(fields)
-        self._keep_options_apart()
+        editing.save(self, **kwargs)
 
     def clean(self) -> None:
         self.preview()
@@ -119,30 +175,47 @@ class Schedule(SharedRow):
     @action
     def preview(self) -> "Schedule":
         """Return a copy as `save()` would leave it, or raise its error. This writes nothing."""
-        from django_bgtasks.store.schedules import revising
+        from django_bgtasks.store.schedules import editing
 
-        if self._is_new:
-            (row := copy(self))._revise_new(clock.now())
-        else:
-            row = self._as_queryset().first() or self._gone()
-            revising.apply(row, self._edits(), clock.now())
-        return row
+        return editing.preview(self)
+
+    def refresh_from_db(
+        self,
+        using: str | None = None,
+        fields: Iterable[str] | None = None,
+        from_queryset: "models.QuerySet[Self] | None" = None,
+    ) -> None:
+        super().refresh_from_db(using, fields, from_queryset)
+        if fields is None:
+            self._arguments = {}
+
+    def changes(self) -> dict[str, object]:
+        changes = super().changes() | dict(self._arguments)
+        for name, value in self._arguments.items():
+            # What cannot be encoded or decoded counts as changed, so that validation reports it.
+            with suppress(TypeError, ValueError):
+                if codec.encode(value) == codec.encode(self._stored_arguments()[name]):
+                    del changes[name]
+        return changes
 
     @property
     def args(self) -> Sequence[Any]:
-        return self._argument("args")  # type: ignore[no-any-return]
+        args: Sequence[object] = self._argument("args")
+        return args
 
     @args.setter
-    def args(self, value: Sequence[Any]) -> None:
-        self._hold("args", list(value) if isinstance(value, tuple) else value, empty=[])
+    def args(self, value: Sequence[object] | None) -> None:
+        value = list(value) if isinstance(value, tuple) else value
+        self._arguments = {**self._arguments, "args": [] if value is None else value}
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return self._argument("kwargs")  # type: ignore[no-any-return]
+        kwargs: dict[str, object] = self._argument("kwargs")
+        return kwargs
 
     @kwargs.setter
-    def kwargs(self, value: dict[str, Any]) -> None:
-        self._hold("kwargs", value, empty={})
+    def kwargs(self, value: Mapping[str, object] | None) -> None:
+        self._arguments = {**self._arguments, "kwargs": {} if value is None else value}
 
     @property
     def is_declared(self) -> bool:
@@ -154,10 +227,10 @@ class Schedule(SharedRow):
         return Timetable(self.cron, self.every, at, self.timezone, start, end)
 
     def describe(self) -> str:
-        """Say the rule in words."""
+        """Describe in words when the schedule runs."""
         try:
             return self.timetable.describe()
-        except (ValueError, LookupError):  # Only a write past the checks can cause this.
+        except (ValueError, LookupError):  # The row was written without validation.
             return self.cron or self.timezone
 
     def next_runs(self, count: int = 5) -> list[datetime]:
@@ -166,7 +239,7 @@ class Schedule(SharedRow):
             return []
         left = count if self.max_runs is None else min(count, self.max_runs - self.run_count)
         first, times = clock.aware(self.next_run_at), self.timetable
-        # An overdue tick stands for all that were missed.
+        # One overdue run makes up for all the ticks that were missed.
         later = times.from_tick(times.next_after(max(first, clock.now()), first))
         ticks = [first, *islice(later, max(left - 1, 0))][:left]
         return [tick.astimezone(ZoneInfo(self.timezone)) for tick in ticks]
@@ -174,20 +247,25 @@ class Schedule(SharedRow):
     @action
     def enable(self) -> bool:
         """Switch on, if off. Return whether that changed anything."""
-        return bool(self._refreshed(self._as_queryset().enable()))
+        changed = self._as_queryset().enable()
+        self.refresh_from_db()
+        return bool(changed)
 
     @action
     def disable(self) -> bool:
         """Switch off. Return whether that changed anything."""
-        return bool(self._refreshed(self._as_queryset().disable()))
+        changed = self._as_queryset().disable()
+        self.refresh_from_db()
+        return bool(changed)
 
     @action
     def run_now(self) -> "Task":
         """Enqueue an extra run, which does not count towards `max_runs`, and return it."""
         from django_bgtasks.store.schedules import editing
 
-        [task_id] = self._refreshed(editing.run_now(self._as_queryset()))
-        return self.tasks.get(pk=task_id)
+        task_ids = editing.run_now(self._as_queryset())
+        self.refresh_from_db()
+        return self.tasks.get(pk=task_ids[0])
 
     @action
     async def aenable(self) -> bool:
@@ -201,49 +279,15 @@ class Schedule(SharedRow):
     async def arun_now(self) -> "Task":
         return await sync_to_async(self.run_now)()
 
-    @property
-    def _is_new(self) -> bool:
-        return self._state.adding or self.pk is None
-
-    def _revise_new(self, now: datetime) -> None:
-        from django_bgtasks.store.schedules import revising
-
-        given = {"next_run_at"} if self.next_run_at else set()
-        revising.revise(self, {*revising.DEFINITION, "status", "run_count", *given}, now)
-
-    def _edits(self) -> dict[str, Any]:
-        edits = self.changes()
-        for index, name in enumerate(("args", "kwargs")):
-            if name in (held := self.__dict__.get("_arguments", {})):
-                try:
-                    stored = codec.decode_call(self.payload)[index]
-                    if codec.encode(held[name]) == codec.encode(stored):
-                        continue
-                except (TypeError, ValueError):
-                    pass
-                edits[name] = held[name]
-        return edits
-
     def _argument(self, name: str) -> Any:
-        """Decode once, so that a list or dict can be changed in place and then saved."""
-        if name not in self.__dict__.get("_arguments", {}):
-            self._hold(name, codec.decode_call(self.payload)[name == "kwargs"], empty=None)
-        return self.__dict__["_arguments"][name]
+        """Decode only once, so that the list or dict can be changed in place and then saved."""
+        if name not in self._arguments:
+            self._arguments = {**self._arguments, name: self._stored_arguments()[name]}
+        return self._arguments[name]
 
-    def _hold(self, name: str, value: Any, empty: Any) -> None:
-        held = self.__dict__.get("_arguments", {})
-        self.__dict__["_arguments"] = held | {name: empty if value is None else value}
-
-    def _keep_options_apart(self) -> None:
-        if "options" in self._loaded:
-            self._loaded["options"] = copy(self._loaded["options"])
+    def _stored_arguments(self) -> dict[str, object]:
+        args, kwargs = codec.decode_call(self.payload)
+        return {"args": args, "kwargs": kwargs}
 
     def _as_queryset(self) -> ScheduleQuerySet:
-        return ScheduleQuerySet(type(self)).filter(pk=self.pk)
-
-    def _refreshed(self, result: Any) -> Any:
-        self.refresh_from_db()
-        return result
-
-    def _gone(self) -> Any:
-        raise ValidationError(f"The schedule {self.name!r} has been deleted meanwhile.")
+        return Schedule.objects.filter(pk=self.pk)

@@ -1,14 +1,16 @@
-"""Counts of attempts by period, which outlive the tasks that they count."""
+"""Defines the row behind the charts and the metrics."""
 
 from django.db import models
 
-from django_bgtasks.db.fields import InstantField
-from django_bgtasks.models.base import Row
+from django_bgtasks.models.base import InstantField, Row
 from django_bgtasks.options import NAME_LENGTH, QUEUE_NAME_LENGTH
 
 
 class Tally(Row):
-    """Workers only insert these, every few seconds. Housekeeping merges them."""
+    """Counts the attempts of one task name and queue in one period. It outlives the tasks.
+
+    Workers insert these rows every few seconds, and housekeeping merges them.
+    """
 
     start = InstantField()
     # The period's length in seconds; 0 for a row as a worker wrote it; -1 for all time.

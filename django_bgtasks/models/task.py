@@ -1,4 +1,4 @@
-"""A call to a task function, and all that became of it."""
+"""Defines `Task`, with its queryset and its indexes."""
 
 import asyncio
 import time
@@ -13,38 +13,106 @@ from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks import codec, options
 from django_bgtasks.db.alias import queue_connection
-from django_bgtasks.db.fields import InstantField
-from django_bgtasks.models.base import RowQuerySet, SharedRow, action
-from django_bgtasks.models.task_indexes import TASK_INDEXES
-from django_bgtasks.models.task_set import TaskQuerySet
+from django_bgtasks.models.base import InstantField, RowQuerySet, TrackedRow, action
+from django_bgtasks.models.indexes import PartialIndex
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.scheduling.durations import to_seconds
-from django_bgtasks.status import ENDED, Status, WaitingFor
+from django_bgtasks.status import ENDED, IN_STATUS_INDEX, Status, WaitingFor, status_in
 
 if TYPE_CHECKING:
-    from django_bgtasks.models.history import Progress, TaskError
+    from django_bgtasks.models.blocking import Dependency
+    from django_bgtasks.models.history import Checkpoint, Progress, TaskError
+    from django_bgtasks.models.schedule import Schedule
 
 
-class Task(SharedRow):
-    # Unused columns are NULL, not empty, as that makes each of a row's three versions smaller.
+class TaskQuerySet(RowQuerySet["Task"]):
+    """Finds tasks, and acts on many at once."""
+
+    def for_ref(self, ref: models.Model | str) -> Self:
+        """Return the tasks enqueued with `using(ref=ref)`."""
+        return self.filter(ref=options.ref(ref))
+
+    def update(self, **changes: object) -> int:
+        from django_bgtasks.store import actions
+
+        return actions.update(self, changes)
+
+    @action
+    def retry(self) -> int:
+        """Retry the failed and cancelled tasks. Return how many changed."""
+        from django_bgtasks.store import actions
+
+        return actions.retry(self)
+
+    @action
+    def cancel(self) -> int:
+        """Cancel the tasks that have not succeeded. Return how many changed."""
+        from django_bgtasks.store import actions
+
+        return actions.cancel(self)
+
+    @action
+    def run_now(self) -> int:
+        """Make the scheduled tasks due now. Return how many changed."""
+        from django_bgtasks.store import actions
+
+        return actions.run_now(self)
+
+    @action
+    def delete(self) -> tuple[int, dict[str, int]]:
+        """Delete the tasks that are not running, and cancel what still waits for them."""
+        from django_bgtasks.store import actions
+
+        count = actions.delete(self)
+        return count, {self.model._meta.label: count}
+
+    @action
+    async def aretry(self) -> int:
+        return await sync_to_async(self.retry)()
+
+    @action
+    async def acancel(self) -> int:
+        return await sync_to_async(self.cancel)()
+
+    @action
+    async def arun_now(self) -> int:
+        return await sync_to_async(self.run_now)()
+
+
+class TaskManager(models.Manager["Task", TaskQuerySet]):
+    """Provides `Task.objects`. Unlike `as_manager()`, it type-checks without a mypy plugin."""
+
+    def get_queryset(self) -> TaskQuerySet:
+        return TaskQuerySet(self.model, using=self._db)
+
+    def for_ref(self, ref: models.Model | str) -> TaskQuerySet:
+        """Return the tasks enqueued with `using(ref=ref)`."""
+        return self.get_queryset().for_ref(ref)
+
+
+class Task(TrackedRow):
+    """Records one call of a task function, from its enqueuing to its result."""
+
+    # Unused columns are NULL rather than empty, which makes every version of the row smaller.
     id = models.BigAutoField(primary_key=True)
     created_at = InstantField(_("created"))
     run_after = InstantField(_("due"))
     keep = models.FloatField(_("seconds to keep"))
     attempts = models.IntegerField(_("attempts"), db_default=0)
-    # What counts against `retries` and the crash limit. A checkpoint or `retry()` resets both.
+    # These count against `retries` and the crash limit. A checkpoint or `retry()` resets both.
     failures = models.IntegerField(_("failures"), db_default=0)
     crashes = models.SmallIntegerField(_("crashes"), db_default=0)
     priority = models.SmallIntegerField(_("priority"), db_default=0)
-    # Minus the priority. One ascending index then gives the order on every database.
+    # The negated priority, so that an ascending index gives the claim order on every database.
     claim_order = models.SmallIntegerField(db_default=0)
-    # Claimed only for a free thread: it is limited, may not crash, or has crashed.
+    # Claim it only when a thread is free: it has a limit, fails on a crash, or has crashed.
     never_prefetch = models.BooleanField(db_default=False)
     has_dependants = models.BooleanField(db_default=False)
     cancel_requested = models.BooleanField(_("cancel requested"), db_default=False)
     status = models.CharField(_("status"), max_length=9, choices=Status)
     name = models.CharField(_("name"), max_length=options.NAME_LENGTH)
     queue_name = models.CharField(_("queue"), max_length=options.QUEUE_NAME_LENGTH)
+    # `args` and `kwargs`, as the codec encodes them.
     payload = models.TextField()
     started_at = InstantField(_("started"), null=True)
     worker_id = models.BigIntegerField(_("worker"), null=True)
@@ -53,8 +121,10 @@ class Task(SharedRow):
     finished_at = InstantField(_("finished"), null=True)
     prune_at = InstantField(_("kept until"), null=True)
     encoded_result = models.TextField(null=True)
+    # The task's `StoredOptions` as JSON, if it has any.
     terms = models.TextField(null=True)
     expires_at = InstantField(_("expires"), null=True)
+    # When a worker first found that it has no task function of this name.
     unknown_since = InstantField(null=True)
     waiting_for = models.CharField(_("waiting for"), max_length=5, choices=WaitingFor, null=True)
     unique_key = models.CharField(max_length=64, null=True)
@@ -63,7 +133,7 @@ class Task(SharedRow):
     title = models.CharField(_("title"), max_length=options.NAME_LENGTH, null=True)
     description = models.TextField(_("description"), null=True)
     ref = models.CharField(_("reference"), max_length=options.NAME_LENGTH, null=True)
-    schedule = models.ForeignKey(
+    schedule: "models.ForeignKey[Schedule | None, Schedule | None]" = models.ForeignKey(
         "Schedule",
         models.DO_NOTHING,
         verbose_name=_("schedule"),
@@ -73,22 +143,86 @@ class Task(SharedRow):
         db_index=False,
     )
 
-    objects: ClassVar[Any] = TaskQuerySet.as_manager()
-    # For the store alone: its `update()` and `delete()` are Django's own, with no checks.
+    # Django adds these. They are declared for type checkers.
+    pk: int
+    schedule_id: int | None
+    errors: "models.Manager[TaskError]"
+    checkpoints: "models.Manager[Checkpoint]"
+    dependencies: "models.Manager[Dependency]"
+    dependants: "models.Manager[Dependency]"
+
+    objects: ClassVar[TaskManager] = TaskManager()
+    # Only for the store: its `update()` and `delete()` are Django's own, with no checks.
     rows: ClassVar[models.Manager[Self]] = RowQuerySet.as_manager()
 
-    class Meta(SharedRow.Meta):
+    class Meta(TrackedRow.Meta):
         db_table = "bgtasks_task"
         verbose_name = _("task")
         verbose_name_plural = _("tasks")
         permissions = [("retry_task", "Can retry task"), ("cancel_task", "Can cancel task")]
-        indexes = TASK_INDEXES
+        # Each index holds only the rows that its readers look for, so a plain task is in the
+        # primary key and one other index at a time.
+        indexes = [
+            PartialIndex(
+                name="bgtasks_ready",
+                fields=["queue_name", "claim_order", "id"],
+                where=status_in(Status.READY),
+                prefix=("status",),
+            ),
+            PartialIndex(
+                name="bgtasks_running",
+                fields=["worker_id"],
+                where=status_in(Status.RUNNING),
+                prefix=("status",),
+            ),
+            PartialIndex(
+                name="bgtasks_ended",
+                fields=["name", "prune_at"],
+                where=models.Q(prune_at__isnull=False),
+            ),
+            PartialIndex(
+                name="bgtasks_scheduled",
+                fields=["run_after"],
+                where=status_in(Status.SCHEDULED),
+                prefix=("status",),
+            ),
+            PartialIndex(
+                name="bgtasks_aside",
+                fields=["status", "id"],
+                where=status_in(*IN_STATUS_INDEX),
+            ),
+            PartialIndex(
+                name="bgtasks_expiring",
+                fields=["expires_at"],
+                where=models.Q(expires_at__isnull=False, finished_at=None, claim=None),
+                prefix=("finished_at", "claim"),
+            ),
+            PartialIndex(
+                name="bgtasks_limited",
+                fields=["limit_key", "status", "waiting_for", "claim_order", "id"],
+                where=models.Q(limit_key__isnull=False, finished_at=None),
+            ),
+            PartialIndex(
+                name="bgtasks_unique",
+                fields=["unique_key"],
+                where=models.Q(unique_key__isnull=False),
+                unique=True,
+            ),
+            PartialIndex(
+                name="bgtasks_ref", fields=["ref", "id"], where=models.Q(ref__isnull=False)
+            ),
+            PartialIndex(
+                name="bgtasks_of_schedule",
+                fields=["schedule", "id"],
+                where=models.Q(schedule__isnull=False),
+            ),
+        ]
 
     def __str__(self) -> str:
         return f"{self.title or self.name} #{self.pk}"
 
     def save(self, **kwargs: Any) -> None:
-        """Save a new title, description, ref, priority or queue, and nothing that is stale."""
+        """Save a changed title, description, ref, priority or queue. No other field is written."""
         from django_bgtasks.store import actions
 
         if self._state.adding:
@@ -99,7 +233,9 @@ class Task(SharedRow):
         self.mark_saved(changes)
 
     @action
-    def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
+    def delete(
+        self, using: object = None, keep_parents: bool = False
+    ) -> tuple[int, dict[str, int]]:
         return self._as_queryset().delete()
 
     @property
@@ -116,7 +252,7 @@ class Task(SharedRow):
 
     @property
     def error(self) -> "TaskError | None":
-        """The last error. `errors` has a row for each."""
+        """Return the last error. `errors` has all of them."""
         return self.errors.last() if self.error_type else None
 
     @property
@@ -129,7 +265,7 @@ class Task(SharedRow):
 
     @action
     def retry(self) -> bool:
-        """Start afresh, if failed or cancelled. Return whether that changed anything."""
+        """Run a failed or cancelled task again. Return whether that changed anything."""
         from django_bgtasks.store import actions
 
         return self._apply(actions.retry)
@@ -143,14 +279,14 @@ class Task(SharedRow):
 
     @action
     def run_now(self) -> bool:
-        """End a scheduled task's wait. Return whether that changed anything."""
+        """Make a scheduled task due now. Return whether that changed anything."""
         from django_bgtasks.store import actions
 
         return self._apply(actions.run_now)
 
     @action
     def join(self, timeout: float | timedelta | None = None) -> Self:
-        """Wait until the task ends and return it, refreshed. Else raise `TimeoutError`."""
+        """Wait until the task ends and return it, refreshed, or raise `TimeoutError`."""
         for pause in self._pauses(timeout):
             time.sleep(pause)
             if self._refresh_if_ended():
@@ -184,7 +320,7 @@ class Task(SharedRow):
         return await sync_to_async(lambda: self.progress)()
 
     def _as_queryset(self) -> TaskQuerySet:
-        return TaskQuerySet(type(self)).filter(pk=self.pk)
+        return Task.objects.filter(pk=self.pk)
 
     def _apply(self, change: Callable[[TaskQuerySet], int]) -> bool:
         changed = change(self._as_queryset())
@@ -192,6 +328,7 @@ class Task(SharedRow):
         return bool(changed)
 
     def _pauses(self, timeout: float | timedelta | None) -> Iterator[float]:
+        """Yield how long to sleep before each check, and raise when the time is up."""
         seconds = float("inf") if timeout is None else to_seconds(timeout, "timeout")
         deadline = time.monotonic() + seconds
         sleep = IdleSleep(0.002, 0.1)

@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
+from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.db.models.functions import Coalesce
 
@@ -11,6 +14,7 @@ from django_bgtasks.db import clock, notify
 from django_bgtasks.db.sql import among, batches, by_id
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Schedule
+from django_bgtasks.models.base import Row
 from django_bgtasks.scheduling import timetable
 from django_bgtasks.store import enqueue
 from django_bgtasks.store.attempt import storable
@@ -22,8 +26,58 @@ BATCH = 500
 _WRITTEN = {*timetable.RULES, *revising.SETTLED, *revising.PREPARED, "run_count", "declaration"}
 
 
+@contextmanager
+def creating(schedules: Sequence[Schedule]) -> Iterator[None]:
+    """Validate new schedules for the block to insert, and afterwards tell the workers."""
+    now = clock.now()
+    for schedule in schedules:
+        revising.validate_new(schedule, now)
+    yield
+    for schedule in schedules:
+        schedule.mark_saved()
+    notify.wake([notify.HOUSEKEEPING])
+
+
 @transactional
-def change(rows: "QuerySet[Schedule]", changes: Mapping[str, Any]) -> int:
+def save(schedule: Schedule, update_fields: Collection[str] | None = None, **options: Any) -> None:
+    """Insert a new schedule, or apply an instance's changes to its row as that is now."""
+    if _is_new(schedule):
+        with creating([schedule]):
+            Row.save(schedule, **options)
+        return
+    changes = schedule.changes()
+    wanted = {k: v for k, v in changes.items() if update_fields is None or k in update_fields}
+    Row.save(_edited(schedule, wanted, locking(Schedule.rows.all(), skip_locked=False)), **options)
+    schedule.refresh_from_db()
+    for name in changes.keys() - wanted.keys():
+        setattr(schedule, name, changes[name])
+    notify.wake([notify.HOUSEKEEPING])
+
+
+def preview(schedule: Schedule) -> Schedule:
+    """Return a copy of `schedule` as `save` would leave it. This writes nothing."""
+    if not _is_new(schedule):
+        return _edited(schedule, schedule.changes(), Schedule.rows.all())
+    revising.validate_new(duplicate := copy(schedule), clock.now())
+    return duplicate
+
+
+def _is_new(schedule: Schedule) -> bool:
+    return schedule._state.adding or schedule.pk is None
+
+
+def _edited(
+    schedule: Schedule, changes: Mapping[str, object], rows: QuerySet[Schedule]
+) -> Schedule:
+    """Read the schedule's row from `rows`, and return it with `changes` applied."""
+    if (row := rows.filter(pk=schedule.pk).first()) is None:
+        raise ValidationError(f"The schedule {schedule.name!r} has been deleted meanwhile.")
+    revising.apply(row, changes, clock.now())
+    return row
+
+
+@transactional
+def update(rows: "QuerySet[Schedule]", changes: Mapping[str, Any]) -> int:
     """Change all of `rows` or none. A value may be an expression. Return how many there were."""
     formulas = {f"new_{k}": v for k, v in changes.items() if hasattr(v, "resolve_expression")}
     count = 0

@@ -32,6 +32,11 @@ PREPARED = ("task_name", "payload", "call", "prepared_for")
 _decode_call = msgspec.json.Decoder(Call).decode
 
 
+def validate_new(row: "Schedule", now: datetime) -> None:
+    given = {"next_run_at"} if row.next_run_at else set()
+    revise(row, {*DEFINITION, "status", "run_count", *given}, now)
+
+
 def revise(row: "Schedule", changed: Collection[str], now: datetime) -> None:
     """Check what has changed in `row`, and work out all that follows. This writes nothing."""
     _checked("task_name", options.unbound, row.task_name)

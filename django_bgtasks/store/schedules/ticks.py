@@ -70,6 +70,7 @@ def _fire(due: "QuerySet[Schedule]", now: datetime) -> None:
     unfinished = _unfinished([row.last_task_id for row in rows if row.last_task_id])
     firing = []
     for row in rows:
+        assert row.next_run_at is not None
         tick, times = clock.aware(row.next_run_at), row.timetable
         if not times.covers(now - revising.LATENESS):
             _skip(row, now, "its end has passed")
