@@ -1,11 +1,11 @@
-"""OpenTelemetry: a span for each attempt, linked to the span that enqueued the task."""
+"""Traces tasks with OpenTelemetry."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
+from django_bgtasks.context import TaskContext
 from django_bgtasks.exceptions import Interruption, Snooze, TaskTimeout
 from django_bgtasks.middleware import Middleware
 from django_bgtasks.store.attempt import Problem, current_attempt
@@ -19,6 +19,8 @@ except ImportError as error:
 
 
 class TracingMiddleware(Middleware):
+    """Runs each attempt in a span that links to the span that enqueued the task."""
+
     # A task may start days later, or enqueue itself for ever, so each attempt begins a trace.
     # A subclass that sets this makes the attempt a child of the enqueuing span as well.
     continues_trace = False
@@ -33,12 +35,12 @@ class TracingMiddleware(Middleware):
         return carrier or None
 
     @contextmanager
-    def wrap(self, task: Any, captured: Any) -> Iterator[None]:
-        carried = propagate.extract(captured or {})
-        origin = trace.get_current_span(carried).get_span_context()
+    def wrap(self, task: TaskContext, captured: dict[str, str] | None) -> Iterator[None]:
+        caller_context = propagate.extract(captured or {})
+        origin = trace.get_current_span(caller_context).get_span_context()
         span = self.tracer.start_span(
             f"process {task.name}",
-            context=carried if self.continues_trace else context.Context(),
+            context=caller_context if self.continues_trace else context.Context(),
             kind=trace.SpanKind.CONSUMER,
             links=[trace.Link(origin)] if origin.is_valid else [],
             attributes={
@@ -51,19 +53,20 @@ class TracingMiddleware(Middleware):
                 "bgtask.attempt": task.attempt,
             },
         )
-        # On top of what was carried, so that the task sees the caller's baggage.
-        token = context.attach(trace.set_span_in_context(span, carried))
+        # Built on the caller's context, so that the task sees the caller's baggage.
+        token = context.attach(trace.set_span_in_context(span, caller_context))
         try:
             yield
         except BaseException as error:
-            _record(span, error)
+            _record_exception(span, error)
             raise
         finally:
             context.detach(token)
             span.end()
 
 
-def _record(span: trace.Span, error: BaseException) -> None:
+def _record_exception(span: trace.Span, error: BaseException) -> None:
+    """Mark the span as failed, unless a snooze, a cancel or a deploy stopped the attempt."""
     if (attempt := current_attempt.get()) is not None:
         error = attempt.reason_for(error)
     if isinstance(error, Snooze | Interruption) and not isinstance(error, TaskTimeout):

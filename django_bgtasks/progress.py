@@ -1,7 +1,6 @@
-"""A task's progress for the site's own users, behind a signed URL that expires."""
+"""Serves a task's progress to the site's own users, at a signed URL that expires."""
 
 from datetime import timedelta
-from typing import Any
 
 from django.core import signing
 from django.core.exceptions import ImproperlyConfigured
@@ -28,7 +27,7 @@ _LABELS = {
 def progress_url(task: Task, expires: float | timedelta = DEFAULT_EXPIRY) -> str:
     """Return a path at which anyone who has it can read the task's status and progress."""
     if not isinstance(task, Task):
-        raise TypeError(f"Progress is shown for a Task, as enqueue() returns, not {task!r:.100}.")
+        raise TypeError(f"Expected a Task, as enqueue() returns, but got {task!r:.100}.")
     token = signing.dumps([task.pk, options.positive_seconds(expires, "expires")], salt=_SALT)
     try:
         return reverse("bgtasks:progress", args=[token])
@@ -38,8 +37,8 @@ def progress_url(task: Task, expires: float | timedelta = DEFAULT_EXPIRY) -> str
         ) from None
 
 
-def reading(task: Task) -> dict[str, Any]:
-    """All that the holder of the URL learns."""
+def progress_data(task: Task) -> dict[str, object]:
+    """Return the status and progress, which is all that the URL reveals."""
     progress = task.progress if task.attempts else None
     percent = progress.percent if progress else None
     return {
@@ -56,8 +55,9 @@ def reading(task: Task) -> dict[str, Any]:
 @require_safe
 @never_cache
 def progress_view(request: HttpRequest, token: str) -> JsonResponse:
+    """Return the progress of the task that `token` was signed for, as JSON."""
     try:
-        # The token holds its own lifetime, so that can only be checked on a second reading.
+        # The token holds its own lifetime, so it must be read before that can be checked.
         task_id, max_age = signing.loads(token, salt=_SALT)
         signing.loads(token, salt=_SALT, max_age=max_age)
     except signing.SignatureExpired:
@@ -67,7 +67,7 @@ def progress_view(request: HttpRequest, token: str) -> JsonResponse:
     tasks = Task.objects.select_related("progress_row").only("status", "attempts", "progress_row")
     if (task := tasks.filter(pk=task_id).first()) is None:
         return JsonResponse({"error": "not_found"}, status=404)
-    return JsonResponse(reading(task))
+    return JsonResponse(progress_data(task))
 
 
 # For LoginRequiredMiddleware: the signature is the credential. Django's decorator for this would

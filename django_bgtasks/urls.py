@@ -1,4 +1,4 @@
-"""What `{% task_progress %}` reads: `path("bgtasks/", include("django_bgtasks.urls"))`."""
+"""Defines the URL that `{% task_progress %}` polls. Include it under any prefix."""
 
 from django.urls import path
 

@@ -1,4 +1,4 @@
-"""The operator's pages. For an `AdminSite` of your own, call `register(site)`."""
+"""Adds the queue's pages to Django's admin. For a site of your own, call `register(site)`."""
 
 from django.contrib import admin
 
@@ -12,6 +12,7 @@ __all__ = ["register"]
 
 
 def register(site: admin.AdminSite) -> None:
+    """Add the pages for tasks, schedules, queues and workers to `site`."""
     site.register(Task, TaskAdmin)
     site.register(Schedule, ScheduleAdmin)
     site.register(Queue, QueueAdmin)

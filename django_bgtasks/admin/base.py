@@ -1,94 +1,118 @@
-"""What the pages share. They are not Django's change lists, which count and offset whole tables."""
+"""Provides the base class and the helpers that the admin's pages share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from django.contrib import admin
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.core.exceptions import PermissionDenied
 from django.db import connections, transaction
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, path, reverse_lazy
+from django.urls import URLPattern, path, reverse, reverse_lazy
 from django.utils.http import url_has_allowed_host_and_scheme
 
-from django_bgtasks.admin.access import APP_LABEL, Access
 from django_bgtasks.db import clock
+from django_bgtasks.models import Queue, Schedule, Task, WorkerProcess
 
+# Django's classes take type parameters only in the stubs.
 if TYPE_CHECKING:
-    _ModelAdmin = admin.ModelAdmin[Any]
+    _ModelAdmin = admin.ModelAdmin[Model]
 else:
     _ModelAdmin = admin.ModelAdmin
 
+Context = dict[str, object]
 View = Callable[..., HttpResponse]
 
 
-class PageAdmin(_ModelAdmin):
-    def routes(self) -> list[tuple[str, View, str]]:
-        """Each page's path, view and name. All need the model's view permission."""
-        raise NotImplementedError
+def admin_url(site: admin.AdminSite, name: str, *args: object) -> str:
+    """Return the path of one of this app's pages, such as "task_change"."""
+    return reverse(f"admin:django_bgtasks_{name}", args=args, current_app=site.name)
 
-    def get_urls(self) -> list[URLPattern]:
-        prefix = f"{APP_LABEL}_{self.opts.model_name}"
-        return [
-            path(route, self._guarded(view), name=f"{prefix}_{name}")
-            for route, view, name in self.routes()
-        ]
 
-    # Django's own forms and buttons have no place here, not even beside a project's foreign key.
+def view_permissions(request: HttpRequest, site: admin.AdminSite) -> dict[str, bool]:
+    """Return whether the user may view each model on `site`. Templates know it as `can_view`."""
+    models = {"task": Task, "queue": Queue, "worker": WorkerProcess, "schedule": Schedule}
+    return {
+        name: site.is_registered(model) and site.get_model_admin(model).has_view_permission(request)
+        for name, model in models.items()
+    }
+
+
+def require_permissions(request: HttpRequest, *codenames: str) -> None:
+    if not request.user.has_perms([f"django_bgtasks.{codename}" for codename in codenames]):
+        raise PermissionDenied
+
+
+class BaseAdmin(_ModelAdmin):
+    """A `ModelAdmin` that has only views of its own.
+
+    Django's change list counts the whole table and pages by offset, which is too slow here.
+    """
+
+    # These also hide Django's add, edit and delete buttons beside a project's foreign key.
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+    def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
         return False
 
-    def access(self, request: HttpRequest) -> Access:
-        return Access(request, self.admin_site)
+    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
 
-    def render(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
+    def path(self, route: str, view: View, name: str) -> URLPattern:
+        """Return the URL pattern for a view, which will need the model's view permission."""
+
+        @wraps(view)
+        def checked_view(request: HttpRequest, **kwargs: str) -> HttpResponse:
+            if not self.has_view_permission(request):
+                raise PermissionDenied
+            return view(request, **kwargs)
+
+        wrapped = self.admin_site.admin_view(checked_view)
+        # For LoginRequiredMiddleware.
+        vars(wrapped)["login_url"] = reverse_lazy("admin:login", current_app=self.admin_site.name)
+        # Under ATOMIC_REQUESTS, a large retry would hold all of its locks until the end.
+        for alias in connections:
+            wrapped = transaction.non_atomic_requests(alias)(wrapped)
+        return path(route, wrapped, name=f"django_bgtasks_{self.opts.model_name}_{name}")
+
+    def url(self, name: str, *args: object) -> str:
+        return admin_url(self.admin_site, name, *args)
+
+    def next_url(self, request: HttpRequest) -> str:
+        """Return the page that a form was posted from, or else the model's list."""
+        url = request.POST.get("next", "")
+        if url.startswith("/") and url_has_allowed_host_and_scheme(url, None):
+            return url
+        return self.url(f"{self.opts.model_name}_changelist")
+
+    def render(self, request: HttpRequest, template: str, **context: object) -> HttpResponse:
         request.current_app = self.admin_site.name
-        shared = {"access": self.access(request), "now": clock.now(), "subtitle": None}
-        context = self.admin_site.each_context(request) | shared | context
-        return TemplateResponse(request, f"admin/{APP_LABEL}/{template}.html", context)
-
-    def go_back(self, request: HttpRequest, default: str) -> HttpResponse:
-        target = request.POST.get("next", "")
-        is_safe = url_has_allowed_host_and_scheme(target, None) and target.startswith("/")
-        return HttpResponseRedirect(target if is_safe else default)
+        shared = {
+            **self.admin_site.each_context(request),
+            "request": request,
+            "can_view": view_permissions(request, self.admin_site),
+            "now": clock.now(),
+            "subtitle": None,
+        }
+        return TemplateResponse(request, f"admin/django_bgtasks/{template}", shared | context)
 
     def log(
-        self,
-        request: HttpRequest,
-        subjects: Iterable[tuple[object, str]],
-        message: str,
-        flag: int = CHANGE,
+        self, request: HttpRequest, objects: Mapping[str, str], message: str, flag: int = CHANGE
     ) -> None:
-        """Add to the admin's log. A subject is a key and a name; a group's key is empty."""
-        content_type = get_content_type_for_model(self.model)
+        """Add an entry to the admin's log for each of `objects`, which maps ids to names."""
         LogEntry.objects.bulk_create(
             LogEntry(
                 user_id=request.user.pk,
-                content_type_id=content_type.pk,
-                object_id=str(key),
+                content_type_id=get_content_type_for_model(self.model).pk,
+                object_id=object_id,
                 object_repr=name[:200],
                 action_flag=flag,
                 change_message=message,
             )
-            for key, name in subjects
+            for object_id, name in objects.items()
         )
-
-    def _guarded(self, view: View) -> View:
-        @wraps(view)
-        def permitted(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-            if not self.has_view_permission(request):
-                raise PermissionDenied
-            return view(request, *args, **kwargs)
-
-        guarded: Any = self.admin_site.admin_view(permitted)
-        guarded.login_url = reverse_lazy("admin:login", current_app=self.admin_site.name)
-        # Under ATOMIC_REQUESTS, a large retry would hold all of its locks until the end.
-        for alias in connections:
-            guarded = transaction.non_atomic_requests(alias)(guarded)
-        return guarded  # type: ignore[no-any-return]

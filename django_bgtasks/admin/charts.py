@@ -1,4 +1,4 @@
-"""The overview's charts, as the shapes of an SVG that is one unit wide for each step."""
+"""Lays out the overview's bar charts, each an SVG that is one unit wide for each time step."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -13,37 +13,45 @@ from django_bgtasks.store.reports.trends import Span
 from django_bgtasks.store.stats import HOUR, Counts
 
 HEIGHT = 100
-_THINNEST_BAR = 1.5
+_MIN_BAR_HEIGHT = 1.5
 
 
 class Series(NamedTuple):
-    tone: str
+    """A figure to plot, in the colour of the status that `colour` names."""
+
+    colour: str
     label: str
     value: Callable[[Counts], float]
 
 
 class Bar(NamedTuple):
-    tone: str
+    """The rectangle of one series in one time step."""
+
+    colour: str
     top: str
     height: str
 
 
 class Column(NamedTuple):
+    """The stacked bars of one time step."""
+
     tooltip: str
     bars: list[Bar]
 
 
 class Chart(NamedTuple):
+    """All that the template needs to draw one chart."""
+
     title: str
-    # The tone, the label and the figure of each series, over the whole span.
-    figures: list[tuple[str, str, str]]
+    # The colour, label and total of each series.
+    legend: list[tuple[str, str, str]]
     columns: list[Column]
-    # The value at the top edge, or nothing if there is nothing to draw.
-    ceiling: str
+    # The value at the top edge, or empty if there is nothing to draw.
+    maximum: str
     ticks: list[str]
 
 
-def charts(span: Span, steps: list[tuple[datetime, Counts]]) -> list[Chart]:
+def build(span: Span, steps: list[tuple[datetime, Counts]]) -> list[Chart]:
     succeeded = Series("succeeded", _("succeeded"), lambda counts: counts.succeeded)
     failed = Series("failed", _("failed"), lambda counts: counts.failed)
     retried = Series("scheduled", _("retried"), lambda counts: counts.retried)
@@ -58,33 +66,34 @@ def charts(span: Span, steps: list[tuple[datetime, Counts]]) -> list[Chart]:
 def _chart(
     title: str,
     stack: list[Series],
-    say: Callable[[float], str],
+    format_value: Callable[[float], str],
     span: Span,
     steps: list[tuple[datetime, Counts]],
 ) -> Chart:
-    ceiling = _round_up(max(sum(each.value(counts) for each in stack) for _, counts in steps))
+    maximum = _round_up(max(sum(each.value(counts) for each in stack) for _, counts in steps))
     ticks, tick_format = (7, "D") if span.step > HOUR else (4, "H:i")
-    whole, columns = Counts(), []
+    total, columns = Counts(), []
     for start, counts in steps:
-        whole.add(counts)
+        total.add(counts)
         bars, top = [], float(HEIGHT)
         for each in stack:
             if value := each.value(counts):
-                height = max(HEIGHT * value / ceiling, _THINNEST_BAR)
+                height = max(HEIGHT * value / maximum, _MIN_BAR_HEIGHT)
                 top -= height
-                bars.append(Bar(each.tone, f"{top:.1f}", f"{height:.1f}"))
-        values = ", ".join(f"{say(each.value(counts))} {each.label}" for each in stack)
-        columns.append(Column(f"{_local(start, 'D H:i')} · {values}", bars))
+                bars.append(Bar(each.colour, f"{top:.1f}", f"{height:.1f}"))
+        values = ", ".join(f"{format_value(each.value(counts))} {each.label}" for each in stack)
+        columns.append(Column(f"{_format_time(start, 'D H:i')} · {values}", bars))
     return Chart(
         title,
-        [(each.tone, each.label, say(each.value(whole))) for each in stack],
+        [(each.colour, each.label, format_value(each.value(total))) for each in stack],
         columns,
-        say(ceiling) if ceiling else "",
-        [_local(start, tick_format) for start, _ in steps[:: len(steps) // ticks]],
+        format_value(maximum) if maximum else "",
+        [_format_time(start, tick_format) for start, _ in steps[:: len(steps) // ticks]],
     )
 
 
 def _round_up(value: float) -> float:
+    """Return the next round number, for the top of an axis."""
     if value <= 0:
         return 0
     unit: float = 10 ** floor(log10(value))
@@ -92,5 +101,5 @@ def _round_up(value: float) -> float:
     return next(step * unit for step in steps if step * unit >= value or step == 10)
 
 
-def _local(moment: datetime, time_format: str) -> str:
+def _format_time(moment: datetime, time_format: str) -> str:
     return dateformat.format(timezone.localtime(moment), time_format)

@@ -1,10 +1,11 @@
-"""The form for a schedule. Its times are in the schedule's zone, and its secrets stay hidden."""
+"""Defines the admin's form for adding and changing a schedule."""
 
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
 
+import msgspec
 from django import forms
 from django.core.exceptions import ValidationError
 from django.utils.dateparse import parse_datetime
@@ -20,113 +21,132 @@ from django_bgtasks.presentation import arguments, masking
 from django_bgtasks.scheduling import times, timetable
 
 if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
+
     _ModelForm = forms.ModelForm[Schedule]
 else:
     _ModelForm = forms.ModelForm
 
-TIMING = ("cron", "every", "at", "timezone", "start_at", "end_at", "max_runs")
-_TIMES = ("at", "start_at", "end_at")
-_CALL = {"args": "[]", "kwargs": "{}"}
-_AS_CODE = {"class": "bgt-code", "spellcheck": "false", "autocomplete": "off"}
+TIMING_FIELDS = ("cron", "every", "at", "timezone", "start_at", "end_at", "max_runs")
+_TIME_FIELDS = ("at", "start_at", "end_at")
+_EMPTY_ARGUMENTS = {"args": "[]", "kwargs": "{}"}
+_CODE_ATTRS = {"class": "bgt-code", "spellcheck": "false", "autocomplete": "off"}
+_JSON_INPUT = forms.Textarea({"rows": 2, **_CODE_ATTRS})
+_TIME_INPUT = forms.TextInput({"type": "datetime-local", "step": 1})
 
 
-def _text(label: Any, help_text: Any, widget: forms.Widget, **more: Any) -> forms.CharField:
-    return forms.CharField(label=label, help_text=help_text, widget=widget, required=False, **more)
-
-
-def _json(label: Any, help_text: Any) -> forms.CharField:
-    return _text(label, help_text, forms.Textarea({"rows": 2, **_AS_CODE}))
-
-
-def _time(label: Any, help_text: Any = "") -> forms.CharField:
-    picker = forms.TextInput({"type": "datetime-local", "step": 1})
-    return _text(label, help_text, picker, max_length=50)
+def _optional(
+    label: "StrOrPromise", widget: forms.Widget, help_text: "StrOrPromise" = ""
+) -> forms.CharField:
+    return forms.CharField(label=label, widget=widget, help_text=help_text, required=False)
 
 
 class ScheduleForm(_ModelForm):
+    """Edits a schedule, with times in the schedule's own zone and secret arguments masked."""
+
     task_name = forms.CharField(label=_("Task"), widget=forms.Select)
-    args = _json(_("Arguments"), _('A JSON list, such as [7, "weekly"].'))
-    kwargs = _json(
+    args = _optional(_("Arguments"), _JSON_INPUT, _('A JSON list, such as [7, "weekly"].'))
+    kwargs = _optional(
         _("Keyword arguments"),
-        _('A JSON object, such as {"user_id": 7}. Asterisks keep a hidden value.'),
+        _JSON_INPUT,
+        _('A JSON object, such as {"user_id": 7}. Asterisks stand for a hidden value.'),
     )
-    options = _json(_("Options"), _('What using() takes, such as {"priority": "high"}.'))
-    cron = _text(
+    options = _optional(
+        _("Options"), _JSON_INPUT, _('Options of using() as JSON, such as {"priority": "high"}.')
+    )
+    cron = _optional(
         _("Cron"),
+        forms.TextInput(_CODE_ATTRS),
         _("Minute, hour, day, month and weekday, as in “0 9 * * MON-FRI”. Seconds may go first."),
-        forms.TextInput(_AS_CODE),
     )
-    every = _text(_("Or every"), _("Such as “30s”, “5 minutes” or “1h 30m”."), forms.TextInput())
-    at = _time(_("Or once at"))
-    timezone = _text(_("Time zone"), _("For the rule, and for each time here."), forms.Select())
-    start_at = _time(_("Start"), _("An interval counts from here."))
-    end_at = _time(_("End"))
+    every = _optional(
+        _("Or every"), forms.TextInput(), _("Such as “30s”, “5 minutes” or “1h 30m”.")
+    )
+    at = _optional(_("Or once at"), _TIME_INPUT)
+    timezone = _optional(
+        _("Time zone"),
+        forms.Select(),
+        _("Applies to the cron rule and to every time on this form."),
+    )
+    start_at = _optional(_("Start"), _TIME_INPUT, _("An interval is counted from this time."))
+    end_at = _optional(_("End"), _TIME_INPUT)
 
     class Meta:
         model = Schedule
-        fields = ("name", "task_name", "options", *TIMING, "overlap")
-        help_texts = {"overlap": _("Otherwise a tick is skipped until the last run has ended.")}
+        fields = ("name", "task_name", "options", *TIMING_FIELDS, "overlap")
+        help_texts = {
+            "overlap": _("If this is off, a run is skipped while the previous one is unfinished.")
+        }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        row = self.instance
-        self.initial = {**self.initial, **_as_text(row)}
-        for name, choices in [("task_name", _tasks(row.task_name)), ("timezone", _zones())]:
-            if name in self.fields:
-                self.fields[name].widget.choices = choices
+        self.initial = {**self.initial, **_initial_text(self.instance)}
+        # The read-only page has no fields.
+        if "task_name" in self.fields:
+            self.fields["task_name"].widget.choices = _task_choices(self.instance.task_name)
+        if "timezone" in self.fields:
+            zones = timetable.zone_names().values()
+            self.fields["timezone"].widget.choices = [(zone, zone) for zone in zones]
 
-    def clean(self) -> dict[str, Any]:
+    def clean(self) -> dict[str, object]:
         super().clean()
-        given = self.cleaned_data
-        for name in ("options", *_TIMES):
+        data = self.cleaned_data
+        for name in ("options", *_TIME_FIELDS):
             try:
-                given[name] = self._read(name, given.get(name, ""))
+                data[name] = self._parse(name, data.get(name, ""))
             except ValueError as error:
                 self.add_error(name, str(error))
         try:
-            self._take_arguments()
+            self._set_arguments()
         except InvalidOption as error:
             self.add_error(error.option, str(error))
         try:
-            # What is missing has its error already.
-            stand_ins = {"name": "-", "task_name": "-"}
-            return given | timetable.clean(stand_ins | given)
+            # A missing name or task has its error already.
+            placeholders = {"name": "-", "task_name": "-"}
+            return data | timetable.clean(placeholders | data)
         except ValidationError as error:
             for name, messages in error.message_dict.items():
                 if not (self.has_error(name) or (name == "cron" and self.has_error("at"))):
                     self.add_error(name, messages[0])
-            return given
+            return data
 
     def _post_clean(self) -> None:
-        # The model would only repeat, or stumble over, what is known to be wrong.
+        # Django has no public way to skip the model's validation, which would repeat the errors.
         if not self.errors:
             super()._post_clean()  # type: ignore[misc]
 
-    def _read(self, name: str, text: str) -> Any:
+    def _parse(self, name: str, text: str) -> object:
         if not text:
             return None
         if name == "options":
-            return times.in_options(arguments.load(text, dict[str, Any]))
+            return times.in_options(arguments.load(text, dict[str, object]))
         try:
             zone = timetable.zone_name(self.cleaned_data.get("timezone") or None, "timezone")
         except ValueError:
             zone = "UTC"
-        typed = parse_datetime(text.upper())
+        typed = parse_datetime(text.upper()) if len(text) <= 50 else None
         if typed is None:
-            raise ValueError(_("Give a date and a time, such as 2030-01-31 09:00."))
-        # The form shows neither fractions of a second nor which pass of a repeated hour it is.
+            raise ValueError(_("Enter a date and a time, such as 2030-01-31 09:00."))
+        # Keep an unedited time exactly, as the form drops its microseconds and its UTC offset.
         if zone == self.initial["timezone"] and typed.isoformat() == self.initial[name]:
             return getattr(self.instance, name)
         return typed if typed.tzinfo else _in_zone(typed, ZoneInfo(zone))
 
-    def _take_arguments(self) -> None:
-        given, row = self.cleaned_data, self.instance
-        definition = registry.lookup(given.get("task_name", ""))
-        is_untouched = row.pk and {"task_name", *_CALL}.isdisjoint(self.changed_data)
-        if definition is None or is_untouched or not given.keys() >= _CALL.keys():
+    def _set_arguments(self) -> None:
+        data, schedule = self.cleaned_data, self.instance
+        definition = registry.lookup(data.get("task_name", ""))
+        is_unchanged = schedule.pk and {"task_name", *_EMPTY_ARGUMENTS}.isdisjoint(
+            self.changed_data
+        )
+        if definition is None or is_unchanged or not data.keys() >= _EMPTY_ARGUMENTS.keys():
             return
-        texts = {name: self._unmasked(name, given[name] or _CALL[name]) for name in _CALL}
-        row.args, row.kwargs = arguments.from_json(definition, **texts, read=_read_argument)
+        texts = {
+            name: self._unmasked(name, data[name] or _EMPTY_ARGUMENTS[name])
+            for name in _EMPTY_ARGUMENTS
+        }
+        schedule.args, schedule.kwargs = arguments.from_json(
+            definition, **texts, read=_read_argument
+        )
 
     def _unmasked(self, name: str, text: str) -> str:
         if MASK not in text:
@@ -141,8 +161,8 @@ class ScheduleForm(_ModelForm):
             raise InvalidOption(str(error), name) from None
 
 
-def _read_argument(parameter: arguments.Parameter, raw: Any) -> Any:
-    """A value that JSON lacks is shown with the codec's tag, and read back by it."""
+def _read_argument(parameter: arguments.Parameter, raw: msgspec.Raw) -> object:
+    """Read one argument by its annotation, or by the codec if it is initial with the codec's tag."""
     text = bytes(raw).decode()
     return codec.decode(text) if f'"{TAG}"' in text else parameter.from_json(text)
 
@@ -151,36 +171,34 @@ def _in_zone(naive: datetime, zone: ZoneInfo) -> datetime:
     local = naive.replace(tzinfo=zone)
     if local.utcoffset() != local.replace(fold=1).utcoffset():
         raise ValueError(
-            _("The clocks change then, so that time comes twice or never. Choose another, or UTC.")
+            _("The clocks change then, so that time occurs twice or never. Pick another, or UTC.")
         )
     return local
 
 
-def _as_text(row: Schedule) -> dict[str, str]:
-    zone = timetable.zone_names().get(row.timezone.casefold()) or timetable.zone_name(None, "")
-    shown = {
+def _initial_text(schedule: Schedule) -> dict[str, str]:
+    zone = timetable.zone_names().get(schedule.timezone.casefold()) or timetable.zone_name(None, "")
+    initial = {
         "timezone": zone,
-        "every": timetable.as_text(row.every) if row.every else "",
-        "options": codec.encode(row.options) if row.options else "",
+        "every": timetable.as_text(schedule.every) if schedule.every else "",
+        "options": codec.encode(schedule.options) if schedule.options else "",
     }
-    for name in _TIMES:
-        value = getattr(row, name)
+    for name in _TIME_FIELDS:
+        value = getattr(schedule, name)
         local = value and clock.aware(value).astimezone(ZoneInfo(zone))
-        shown[name] = local.strftime("%Y-%m-%dT%H:%M:%S") if local else ""
+        initial[name] = local.strftime("%Y-%m-%dT%H:%M:%S") if local else ""
     with suppress(Undecodable):
-        for name, value in zip(_CALL, masking.call(row.task_name, row.payload), strict=True):
-            shown[name] = codec.encode(value) if value else ""
-    return shown
+        for name, value in zip(
+            _EMPTY_ARGUMENTS, masking.call(schedule.task_name, schedule.payload), strict=True
+        ):
+            initial[name] = codec.encode(value) if value else ""
+    return initial
 
 
-def _tasks(current: str) -> list[tuple[str, str]]:
+def _task_choices(current: str) -> list[tuple[str, str]]:
     registry.discover()
     known = {
         each.name: f"{each.name}({', '.join(each.signature.parameters)})"
         for each in registry.definitions()
     }
     return list(({current: current or "---------"} | known).items())
-
-
-def _zones() -> list[tuple[str, str]]:
-    return [(name, name) for name in timetable.zone_names().values()]

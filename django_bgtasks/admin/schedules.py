@@ -1,4 +1,4 @@
-"""Schedules: Django's own list and form, with switches and a preview of the rule."""
+"""Defines the admin's pages for schedules."""
 
 import re
 import time
@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.exceptions import PermissionDenied, ValidationError
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
@@ -19,9 +20,8 @@ from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
-from django_bgtasks.admin.access import APP_LABEL, Access, page_url
-from django_bgtasks.admin.base import View
-from django_bgtasks.admin.schedule_form import TIMING, ScheduleForm
+from django_bgtasks.admin.base import Context, View, admin_url, view_permissions
+from django_bgtasks.admin.schedule_form import TIMING_FIELDS, ScheduleForm
 from django_bgtasks.db import clock
 from django_bgtasks.db.sql import among, batches
 from django_bgtasks.db.transactions import write_transaction
@@ -32,13 +32,16 @@ from django_bgtasks.status import ScheduleStatus
 from django_bgtasks.store.reports import listing
 
 if TYPE_CHECKING:
+    from django.contrib.admin.options import _FieldsetSpec
+
     _ModelAdmin = admin.ModelAdmin[Schedule]
 else:
     _ModelAdmin = admin.ModelAdmin
 
-_SHOWN_RUNS = 5
-_TONES = {"on": "succeeded", "off": "cancelled", "finished": "running", "expired": "waiting"}
-# For each action, its line in the admin's log and its message.
+_MAX_NEXT_RUNS = 5
+# Each status is drawn in the colour of a task's status.
+_COLOURS = {"on": "succeeded", "off": "cancelled", "finished": "running", "expired": "waiting"}
+# For each action, its entry in the admin's log and its message to the user.
 _ACTIONS = {
     "enable": (_("Enabled."), _("Enabled: %(count)d of %(chosen)d.")),
     "disable": (_("Disabled."), _("Disabled: %(count)d of %(chosen)d.")),
@@ -47,59 +50,66 @@ _ACTIONS = {
 
 
 class ScheduleAdmin(_ModelAdmin):
+    """Extends Django's list and form with a status card and a preview of the next runs."""
+
     form = ScheduleForm
-    list_display = ("name", "task", "state", "rule", "next_run", "runs", "skip_count")
+    list_display = ("name", "task", "status_badge", "rule", "next_run", "runs", "skip_count")
     list_filter = ("status", "is_dormant")
     search_fields = ("name", "task_name")
     ordering = ("name",)
     actions = ("enable", "disable", "run_now")
-    change_form_template = f"admin/{APP_LABEL}/schedule.html"
-    change_list_template = f"admin/{APP_LABEL}/schedule_list.html"
+    change_form_template = "admin/django_bgtasks/schedule.html"
+    change_list_template = "admin/django_bgtasks/schedule_list.html"
 
-    def get_fieldsets(self, request: HttpRequest, obj: Schedule | None = None) -> Any:
+    def get_fieldsets(self, request: HttpRequest, obj: Schedule | None = None) -> "_FieldsetSpec":
         if obj is None or self.has_change_permission(request, obj):
             return [
                 (None, {"fields": ("name", "task_name", "args", "kwargs", "options")}),
-                (_("When"), {"fields": (*TIMING, "overlap")}),
+                (_("When"), {"fields": (*TIMING_FIELDS, "overlap")}),
             ]
         # Shown read-only, `args` and `kwargs` would not be masked.
-        timing = [name for name in TIMING if getattr(obj, name) is not None]
+        timing = [name for name in TIMING_FIELDS if getattr(obj, name) is not None]
         return [(None, {"fields": ("task_name", "arguments", "options", *timing, "overlap")})]
 
-    def get_queryset(self, request: HttpRequest) -> Any:
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Schedule]:
         return super().get_queryset(request).defer("payload", "call")
 
-    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
-        """Each word, or phrase in double quotes, must be found. Case matters on no database."""
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Schedule], search_term: str
+    ) -> tuple[QuerySet[Schedule], bool]:
+        """Match every word and every quoted phrase, ignoring case on all databases."""
         for phrase, word in re.findall(r'"([^"]+)"|(\S+)', search_term):
             queryset = queryset.filter(listing.containing(phrase or word, self.search_fields))
         return queryset, False
 
     def get_urls(self) -> list[URLPattern]:
-        def posted(route: str, view: View, name: str) -> URLPattern:
+        def post_path(route: str, view: View, name: str) -> URLPattern:
             guarded = self.admin_site.admin_view(require_POST(view))
-            return path(route, guarded, name=f"{APP_LABEL}_schedule_{name}")
+            return path(route, guarded, name=f"django_bgtasks_schedule_{name}")
 
         return [
-            posted("preview/", self.preview_view, "preview"),
-            posted("<int:pk>/act/", self.act_view, "act"),
+            post_path("preview/", self.preview_view, "preview"),
+            post_path("<int:pk>/act/", self.action_view, "act"),
             *super().get_urls(),
         ]
 
-    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        # A filter on the payload would tell a hidden argument, letter by letter.
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        # A filter on the payload would reveal a masked argument, letter by letter.
         return lookup.partition("__")[0] in (*self.list_filter, *self.search_fields)
 
     def has_change_permission(self, request: HttpRequest, obj: Schedule | None = None) -> bool:
         return super().has_change_permission(request) and not (obj and obj.is_declared)
 
     def has_delete_permission(self, request: HttpRequest, obj: Schedule | None = None) -> bool:
-        would_return = obj and obj.is_declared and not obj.is_dormant
-        return super().has_delete_permission(request) and not would_return
+        # A worker would create the schedule again while its code declares it.
+        is_in_code = obj and obj.is_declared and not obj.is_dormant
+        return super().has_delete_permission(request) and not is_in_code
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        shared = {"access": Access(request, self.admin_site), "title": _("Schedules")}
-        return super().changelist_view(request, shared | (extra_context or {}))
+    def changelist_view(
+        self, request: HttpRequest, extra_context: Context | None = None
+    ) -> HttpResponse:
+        context = {"can_view": view_permissions(request, self.admin_site), "title": _("Schedules")}
+        return super().changelist_view(request, context | (extra_context or {}))
 
     # On SQLite, Django's own transaction would fail if a worker wrote after its first read.
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -111,123 +121,145 @@ class ScheduleAdmin(_ModelAdmin):
             return super().delete_view(request, *args, **kwargs)
 
     def render_change_form(
-        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+        self, request: HttpRequest, context: Context, *args: Any, **kwargs: Any
     ) -> HttpResponse:
-        context["access"] = Access(request, self.admin_site)
+        context["can_view"] = view_permissions(request, self.admin_site)
         # The form's own instance may hold edits that were refused.
-        if (obj := kwargs.get("obj")) and (row := Schedule.objects.filter(pk=obj.pk).first()):
-            runs = [] if row.problem else row.next_runs(_SHOWN_RUNS)
-            context |= _outlook(row, runs) | {
-                "schedule": row,
-                "state": self.state(row),
-                "may_act": self.has_change_permission(request),
+        if (obj := kwargs.get("obj")) and (schedule := Schedule.objects.filter(pk=obj.pk).first()):
+            runs = [] if schedule.problem else schedule.next_runs(_MAX_NEXT_RUNS)
+            context |= _next_runs_context(schedule, runs) | {
+                "schedule": schedule,
+                "status_badge": self.status_badge(schedule),
+                "can_change": self.has_change_permission(request),
             }
         return super().render_change_form(request, context, *args, **kwargs)
 
     def preview_view(self, request: HttpRequest) -> HttpResponse:
-        """Say what the rule in a form means, before it is saved."""
+        """Render the next runs of the rule in a form that has not been saved."""
         if not (self.has_add_permission(request) or self.has_change_permission(request)):
             raise PermissionDenied
-        form = ScheduleForm({name: request.POST.get(name, "") for name in TIMING})
-        context: dict[str, Any] = {"errors": [e for n in TIMING for e in form.errors.get(n, ())]}
+        form = ScheduleForm({name: request.POST.get(name, "") for name in TIMING_FIELDS})
+        context: Context = {"errors": [e for n in TIMING_FIELDS for e in form.errors.get(n, ())]}
         if not context["errors"]:
-            row = Schedule(**{name: form.cleaned_data[name] for name in TIMING})
-            ticks = row.timetable.from_tick(row.at or row.timetable.next_after(clock.now()))
-            runs = islice(ticks, min(row.max_runs or _SHOWN_RUNS, _SHOWN_RUNS))
-            context = _outlook(row, [run.astimezone(ZoneInfo(row.timezone)) for run in runs])
-        return TemplateResponse(request, f"admin/{APP_LABEL}/parts/outlook.html", context)
+            schedule = Schedule(**{name: form.cleaned_data[name] for name in TIMING_FIELDS})
+            ticks = schedule.timetable.from_tick(
+                schedule.at or schedule.timetable.next_after(clock.now())
+            )
+            runs = islice(ticks, min(schedule.max_runs or _MAX_NEXT_RUNS, _MAX_NEXT_RUNS))
+            context = _next_runs_context(
+                schedule, [run.astimezone(ZoneInfo(schedule.timezone)) for run in runs]
+            )
+        return TemplateResponse(request, "admin/django_bgtasks/parts/next_runs.html", context)
 
-    def act_view(self, request: HttpRequest, pk: int) -> HttpResponse:
+    def action_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         if not self.has_change_permission(request):
             raise PermissionDenied
         if (action := request.POST.get("action", "")) not in _ACTIONS:
             raise Http404
-        self._act(request, action, self.get_queryset(request).filter(pk=pk))
-        return HttpResponseRedirect(page_url(self.admin_site, "schedule_change", pk))
+        self._apply(request, action, self.get_queryset(request).filter(pk=pk))
+        return HttpResponseRedirect(admin_url(self.admin_site, "schedule_change", pk))
 
     @admin.action(description=_("Enable the selected schedules"), permissions=["change"])
-    def enable(self, request: HttpRequest, queryset: Any) -> None:
-        self._act(request, "enable", queryset)
+    def enable(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> None:
+        self._apply(request, "enable", queryset)
 
     @admin.action(description=_("Disable the selected schedules"), permissions=["change"])
-    def disable(self, request: HttpRequest, queryset: Any) -> None:
-        self._act(request, "disable", queryset)
+    def disable(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> None:
+        self._apply(request, "disable", queryset)
 
     @admin.action(description=_("Run the selected schedules now"), permissions=["change"])
-    def run_now(self, request: HttpRequest, queryset: Any) -> None:
-        self._act(request, "run_now", queryset)
+    def run_now(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> None:
+        self._apply(request, "run_now", queryset)
 
     @admin.display(description=_("status"), ordering="status")
-    def state(self, row: Schedule) -> str:
-        tone, label = _TONES.get(row.status), row.get_status_display()
-        if row.is_dormant:
-            tone, label = "scheduled", str(_("Dormant"))
-        elif row.problem:
-            tone, label = "failed", str(_("Broken"))
-        return format_html('<span class="bgt-badge bgt-{}">{}</span>', tone, label)
+    def status_badge(self, schedule: Schedule) -> str:
+        colour, label = _COLOURS.get(schedule.status), schedule.get_status_display()
+        if schedule.is_dormant:
+            colour, label = "scheduled", str(_("Dormant"))
+        elif schedule.problem:
+            colour, label = "failed", str(_("Broken"))
+        return format_html('<span class="bgt-badge bgt-{}">{}</span>', colour, label)
 
     @admin.display(description=_("rule"))
-    def rule(self, row: Schedule) -> str:
-        return row.describe()
+    def rule(self, schedule: Schedule) -> str:
+        return schedule.describe()
 
     @admin.display(description=_("next run"), ordering="next_run_at")
-    def next_run(self, row: Schedule) -> str | None:
-        if row.next_run_at is None:
+    def next_run(self, schedule: Schedule) -> str | None:
+        if schedule.next_run_at is None:
             return None
-        due = clock.aware(row.next_run_at)
-        return formatting.relative(due.timestamp() - time.time())
+        return formatting.relative(clock.aware(schedule.next_run_at).timestamp() - time.time())
 
     @admin.display(description=_("task"), ordering="task_name")
-    def task(self, row: Schedule) -> str:
-        short = row.task_name.rpartition(".")[2]
-        return format_html('<span title="{}">{}</span>', row.task_name, short)
+    def task(self, schedule: Schedule) -> str:
+        short = schedule.task_name.rpartition(".")[2]
+        return format_html('<span title="{}">{}</span>', schedule.task_name, short)
 
     @admin.display(description=_("runs"), ordering="run_count")
-    def runs(self, row: Schedule) -> str:
-        count = f"{row.run_count} / {row.max_runs}" if row.max_runs else row.run_count
+    def runs(self, schedule: Schedule) -> str:
+        count = (
+            f"{schedule.run_count} / {schedule.max_runs}"
+            if schedule.max_runs
+            else schedule.run_count
+        )
         if not self.admin_site.is_registered(Task):
             return str(count)
-        url = page_url(self.admin_site, "task_changelist")
-        return format_html('<a href="{}?schedule_id={}">{}</a>', url, row.pk, count)
+        url = admin_url(self.admin_site, "task_changelist")
+        return format_html('<a href="{}?schedule_id={}">{}</a>', url, schedule.pk, count)
 
     @admin.display(description=_("arguments"))
-    def arguments(self, row: Schedule) -> str:
+    def arguments(self, schedule: Schedule) -> str:
         try:
-            shown = masking.arguments(row.task_name, row.payload)
+            shown = masking.arguments(schedule.task_name, schedule.payload)
         except Undecodable as error:
             return str(error)
         pairs = ((name, formatting.value(value)) for name, value in shown)
         return format_html_join("", "<div><code>{} = {}</code></div>", pairs) or "-"
 
-    def _act(self, request: HttpRequest, action: str, queryset: Any) -> None:
-        """Act on what would change. One schedule that is broken holds up no other."""
-        chosen, rows = queryset.count(), queryset.order_by("pk").only("name")
+    def _apply(self, request: HttpRequest, action: str, queryset: QuerySet[Schedule]) -> None:
+        """Apply an action to the schedules that it would change, log it and report the count."""
+        chosen, schedules = queryset.count(), queryset.order_by("pk").only("name")
         if action == "enable":
-            rows = rows.filter(status=ScheduleStatus.OFF)
+            schedules = schedules.filter(status=ScheduleStatus.OFF)
         elif action == "disable":
-            rows = rows.exclude(status=ScheduleStatus.OFF)
-        done = [row for batch in batches(rows) for row in self._try(request, action, batch)]
+            schedules = schedules.exclude(status=ScheduleStatus.OFF)
+        done = [
+            schedule
+            for batch in batches(schedules)
+            for schedule in self._apply_batch(request, action, batch)
+        ]
         entry, message = _ACTIONS[action]
         for batch in batches(done):
             LogEntry.objects.log_actions(request.user.pk, batch, CHANGE, str(entry))  # type: ignore[arg-type]
         level = messages.SUCCESS if len(done) == chosen > 0 else messages.WARNING
         self.message_user(request, message % {"count": len(done), "chosen": chosen}, level)
 
-    def _try(self, request: HttpRequest, action: str, rows: list[Schedule]) -> list[Schedule]:
+    def _apply_batch(
+        self, request: HttpRequest, action: str, schedules: list[Schedule]
+    ) -> list[Schedule]:
+        """Return the schedules that changed. If one is invalid, the rest are done one by one."""
         try:
-            getattr(Schedule.objects.filter(pk__in=among(row.pk for row in rows)), action)()
+            getattr(
+                Schedule.objects.filter(pk__in=among(schedule.pk for schedule in schedules)), action
+            )()
         except ValidationError as error:
-            if len(rows) > 1:
-                return [row for each in rows for row in self._try(request, action, [each])]
-            self.message_user(request, f"{rows[0]}: {' '.join(error.messages)}", messages.ERROR)
+            if len(schedules) > 1:
+                return [
+                    schedule
+                    for each in schedules
+                    for schedule in self._apply_batch(request, action, [each])
+                ]
+            self.message_user(
+                request, f"{schedules[0]}: {' '.join(error.messages)}", messages.ERROR
+            )
             return []
-        return rows
+        return schedules
 
 
-def _outlook(row: Schedule, runs: list[datetime]) -> dict[str, Any]:
+def _next_runs_context(schedule: Schedule, runs: list[datetime]) -> Context:
     now = clock.now()
     return {
-        "words": row.describe(),
+        "rule": schedule.describe(),
         "runs": [
             (
                 format_date(run, "D j M Y, H:i:s"),

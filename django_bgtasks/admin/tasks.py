@@ -1,103 +1,118 @@
-"""The pages about tasks: the list, the failures, one task, and the correction of its arguments."""
+"""Defines the admin's pages for tasks."""
 
 from django.contrib import messages
+from django.contrib.admin import ModelAdmin
+from django.db.models import Model
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils.decorators import method_decorator
+from django.urls import URLPattern
 from django.utils.translation import gettext as _
 from django.views.decorators.http import require_POST
 
 from django_bgtasks import codec
-from django_bgtasks.admin import acting, task_list, timeline
-from django_bgtasks.admin.base import PageAdmin, View
-from django_bgtasks.admin.correction import CorrectionForm
+from django_bgtasks.admin import task_detail, task_list
+from django_bgtasks.admin.arguments_form import ArgumentsForm
+from django_bgtasks.admin.base import BaseAdmin, require_permissions
+from django_bgtasks.admin.task_action_view import ActionView
+from django_bgtasks.admin.task_actions import ACTIONS, Selection
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import filters
 from django_bgtasks.store import actions
 from django_bgtasks.store.reports import overview
 
-_FAILURE_GROUPS = 100
+_MAX_FAILURE_GROUPS = 100
 
 
-class TaskAdmin(PageAdmin):
-    def routes(self) -> list[tuple[str, View, str]]:
+class TaskAdmin(BaseAdmin):
+    """Lists and shows tasks and their failures, and lets the user act on them."""
+
+    def get_urls(self) -> list[URLPattern]:
         return [
-            ("", self.list_view, "changelist"),
-            ("failures/", self.failures_view, "failures"),
-            ("act/", self.act_view, "act"),
-            ("<str:object_id>/change/", self.task_view, "change"),
-            ("<str:object_id>/correct/", self.correct_view, "correct"),
+            self.path("", self.list_view, "changelist"),
+            self.path("failures/", self.failures_view, "failures"),
+            self.path("act/", require_POST(self.action_view), "act"),
+            self.path("<str:object_id>/change/", self.detail_view, "change"),
+            self.path("<str:object_id>/correct/", self.correct_view, "correct"),
             # Django links to this from a project's foreign keys. The task's page has the button.
-            ("<str:object_id>/delete/", self.task_view, "delete"),
+            self.path("<str:object_id>/delete/", self.detail_view, "delete"),
         ]
 
+    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return ModelAdmin.has_delete_permission(self, request, obj)
+
     def list_view(self, request: HttpRequest) -> HttpResponse:
-        page = task_list.context(self.access(request), request.GET)
-        return self.render(request, "task_list", title=_("Tasks"), **page)
+        context = task_list.get_context(request, self.admin_site)
+        return self.render(request, "task_list.html", title=_("Tasks"), **context)
 
     def failures_view(self, request: HttpRequest) -> HttpResponse:
         groups = overview.failure_groups()
+        is_capped = any(group.tasks.is_capped for group in groups)
         return self.render(
             request,
-            "failures",
+            "failures.html",
             title=_("Failures"),
-            failures=overview.with_messages(groups[:_FAILURE_GROUPS]),
-            is_partial=len(groups) > _FAILURE_GROUPS or any(g.tasks.is_capped for g in groups),
+            failures=overview.with_messages(groups[:_MAX_FAILURE_GROUPS]),
+            has_more_failures=is_capped or len(groups) > _MAX_FAILURE_GROUPS,
         )
 
-    @method_decorator(require_POST)
-    def act_view(self, request: HttpRequest) -> HttpResponse:
-        return acting.respond(self, request)
+    def action_view(self, request: HttpRequest) -> HttpResponse:
+        try:
+            action, selection = ACTIONS[request.POST["action"]], Selection.from_post(request.POST)
+        except (KeyError, ValueError):
+            messages.error(request, _("The form could not be read. Reload the page and try again."))
+            return HttpResponseRedirect(self.next_url(request))
+        require_permissions(request, action.permission)
+        return ActionView(self, request, action, selection).get_response()
 
-    def task_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        if (task := _find(object_id)) is None:
-            return self._gone(request, object_id)
-        page = timeline.context(self.access(request), task)
-        return self.render(request, "task", title=str(task), **page)
+    def detail_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        if (task := _find_task(object_id)) is None:
+            return self._not_found(request, object_id)
+        context = task_detail.get_context(request, task)
+        return self.render(request, "task.html", title=str(task), **context)
 
     def correct_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        access = self.access(request)
-        access.require("retry_task", "change_task")
-        if (task := _find(object_id)) is None:
-            return self._gone(request, object_id)
-        back = HttpResponseRedirect(access.url("task_change", task.pk))
-        stale = _("Nothing was changed: the task has moved on since that page was made.")
+        """Let the user edit the arguments of a failed or cancelled task, then retry it."""
+        require_permissions(request, "retry_task", "change_task")
+        if (task := _find_task(object_id)) is None:
+            return self._not_found(request, object_id)
+        redirect = HttpResponseRedirect(self.url("task_change", task.pk))
+        stale_message = _("Nothing was changed: the task has moved on since you loaded the page.")
+        # The form posts this back, which shows whether the task has run again meanwhile.
         version = codec.fingerprint([task.pk, task.attempts, str(task.finished_at)])
-        is_post = request.method == "POST"
-        if task.status not in actions.RETRYABLE or (
-            is_post and request.POST.get("seen") != version
-        ):
-            messages.warning(request, stale)
-            return back
+        data = request.POST if request.method == "POST" else None
+        is_stale = data is not None and data.get("version") != version
+        if is_stale or task.status not in actions.RETRYABLE:
+            messages.warning(request, stale_message)
+            return redirect
         try:
-            form = CorrectionForm(task, request.POST if is_post else None)
+            form = ArgumentsForm(task, data)
         except Undecodable as error:
             messages.error(request, str(error))
-            return back
+            return redirect
         if not form.is_valid():
-            title = _("Correct the arguments")
-            return self.render(request, "correct", title=title, task=task, form=form, seen=version)
+            context = {"task": task, "form": form, "version": version}
+            return self.render(request, "correct.html", title=_("Correct the arguments"), **context)
         if actions.retry_with(task.pk, **form.cleaned_data):
-            names = ", ".join(form.edited())
-            logged = f"Corrected {names} and retried." if names else "Retried."
-            self.log(request, [(task.pk, str(task))], logged)
+            names = ", ".join(str(form.fields[name].label) for name in form.changed_data)
+            message = f"Corrected {names} and retried." if names else "Retried."
+            self.log(request, {str(task.pk): str(task)}, message)
             messages.success(request, _("Saved the arguments and retried the task."))
         else:
-            messages.warning(request, stale)
-        return back
+            messages.warning(request, stale_message)
+        return redirect
 
-    def _gone(self, request: HttpRequest, object_id: str) -> HttpResponse:
+    def _not_found(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        # The page's script is asking, and nobody would see a message.
         if "X-Bgtasks-Refresh" in request.headers:
             raise Http404
         text = _("There is no task “%s”. It may have been pruned or deleted.")
         messages.warning(request, text % object_id[:40])
-        return HttpResponseRedirect(self.access(request).url("task_changelist"))
+        return HttpResponseRedirect(self.url("task_changelist"))
 
 
-def _find(object_id: str) -> Task | None:
+def _find_task(object_id: str) -> Task | None:
     try:
-        task_id = filters.row_id(object_id, "id")
-    except ValueError:
+        task: Task = Task.objects.get(pk=filters.row_id(object_id, "id"))
+    except (ValueError, Task.DoesNotExist):
         return None
-    task: Task | None = Task.objects.filter(pk=task_id).first()
     return task

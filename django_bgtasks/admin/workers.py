@@ -1,18 +1,18 @@
-"""The list of worker processes."""
+"""Defines the admin's page for workers."""
 
 from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
-from django_bgtasks.admin.base import PageAdmin, View
+from django_bgtasks.admin.base import BaseAdmin
 from django_bgtasks.store.reports import overview
 
 
-class WorkerAdmin(PageAdmin):
-    def routes(self) -> list[tuple[str, View, str]]:
-        return [("", self.list_view, "changelist")]
+class WorkerAdmin(BaseAdmin):
+    """Lists the worker processes and the tasks that each holds."""
 
-    def has_delete_permission(self, request: HttpRequest, obj: object = None) -> bool:
-        return False
+    def get_urls(self) -> list[URLPattern]:
+        return [self.path("", self.list_view, "changelist")]
 
     def list_view(self, request: HttpRequest) -> HttpResponse:
-        return self.render(request, "workers", title=_("Workers"), workers=overview.workers())
+        return self.render(request, "workers.html", title=_("Workers"), workers=overview.workers())

@@ -10,31 +10,25 @@ import msgspec
 from django.core.management.base import OutputWrapper
 from django.utils import timezone
 
-_WIDEST_CELL = 60
+_MAX_CELL_WIDTH = 60
 # Seconds between reports of progress, on a screen and in a log.
 _SCREEN_INTERVAL, _LOG_INTERVAL = 0.2, 5.0
 
 
 def escape(text: str) -> str:
+    """Replace control characters, which could change the terminal, with escape sequences."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def span(seconds: float) -> str:
-    """Return a rough duration, such as "90 s" or "3 h"."""
-    for unit, length in [("d", 86400), ("h", 3600), ("min", 60)]:
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{seconds:.0f} s"
-
-
-def counted(count: int, noun: str = "task") -> str:
+def pluralized(count: int, noun: str = "task") -> str:
+    """Return text such as "1 task" or "1,200 tasks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Terminal:
-    """Writes answers to standard output, and notes and progress to standard error."""
+    """Writes results to standard output, and notes and progress to standard error."""
 
     def __init__(
         self, stdout: OutputWrapper, stderr: OutputWrapper, *, as_json: bool, verbosity: int
@@ -43,7 +37,7 @@ class Terminal:
         self.as_json = as_json
         self._is_quiet = verbosity == 0
         self._reported_at = time.monotonic()
-        self._drawn = 0
+        self._progress_width = 0
 
     def json(self, value: object) -> None:
         """Print `value`, under `--json` only."""
@@ -66,12 +60,14 @@ class Terminal:
             self._write(self._stderr, escape(text))
 
     def block(self, heading: str, text: str) -> None:
+        """Print a heading with indented text below it."""
         self.line()
         self.line(heading)
         for line in text.rstrip("\n").split("\n"):
             self.line(f"  {line.rstrip().expandtabs(4)}")
 
     def pairs(self, pairs: Iterable[tuple[str, object]]) -> None:
+        """Print labels and values in two columns, without the empty values."""
         shown = [(label, _cell(value)) for label, value in pairs if value not in (None, "")]
         width = max(len(label) for label, _ in shown)
         for label, value in shown:
@@ -100,13 +96,13 @@ class Terminal:
         self._reported_at = time.monotonic()
         self._write(self._stderr, escape(text), ending="\r" if is_screen else "\n")
         self._stderr.flush()
-        self._drawn = _width(text) if is_screen else 0
+        self._progress_width = _width(text) if is_screen else 0
 
     def clear_progress(self) -> None:
-        if self._drawn:
-            self._stderr.write(" " * self._drawn, style_func=str, ending="\r")
+        if self._progress_width:
+            self._stderr.write(" " * self._progress_width, style_func=str, ending="\r")
             self._stderr.flush()
-            self._drawn = 0
+            self._progress_width = 0
 
     def _write(self, stream: OutputWrapper, text: str, ending: str = "\n") -> None:
         self.clear_progress()
@@ -122,12 +118,13 @@ def _cell(value: object) -> str:
 
 
 def _shorten(text: str) -> str:
-    """Cut from the middle, as the end of a dotted path says the most."""
-    half = _WIDEST_CELL // 2
-    return text if len(text) <= _WIDEST_CELL else f"{text[: half - 3]}...{text[-half:]}"
+    """Truncate in the middle, as the end of a dotted path matters most."""
+    half = _MAX_CELL_WIDTH // 2
+    return text if len(text) <= _MAX_CELL_WIDTH else f"{text[: half - 3]}...{text[-half:]}"
 
 
 def _width(text: str) -> int:
+    """Return how many columns of the terminal `text` takes."""
     if text.isascii():
         return len(text)
     spacing = [each for each in text if not unicodedata.combining(each)]

@@ -1,15 +1,15 @@
-"""Durations, counts and stored values as short text."""
+"""Formats durations, counts and stored values as short text."""
 
 from pprint import pformat
 
 from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
-_LONGEST_VALUE = 10_000
+_MAX_VALUE_LENGTH = 10_000
 
 
 def duration(seconds: float) -> str:
-    """Say "340 ms", "4.2 s", "12 min" or "3 h 5 min"."""
+    """Return text such as "340 ms", "4.2 s", "12 min" or "3 h 5 min"."""
     if seconds < 0.9995:
         return _("%s ms") % _rounded(max(seconds, 0) * 1000)
     if seconds < 59.5:
@@ -25,6 +25,7 @@ def duration(seconds: float) -> str:
 
 
 def relative(seconds_ahead: float) -> str:
+    """Return text such as "in 12 min", "now" or "12 min ago"."""
     if abs(seconds_ahead) < 1:
         return _("now")
     span = duration(round(abs(seconds_ahead)))
@@ -32,19 +33,20 @@ def relative(seconds_ahead: float) -> str:
 
 
 def number(value: float, is_capped: bool = False) -> str:
+    """Return text such as "1,200", or "50,000+" if counting stopped there."""
     whole = number_format(round(value), use_l10n=True, force_grouping=True)
     return whole + "+" * is_capped
 
 
 def value(stored: object) -> str:
-    """Show a value as Python would, cut short if it is long."""
+    """Return a value's `repr`, truncated if it is long."""
     try:
         text = repr(stored)
     except ValueError:
-        return _("It holds a number too long to show.")
-    if len(text) > _LONGEST_VALUE:
-        rest = number(len(text) - _LONGEST_VALUE)
-        return text[:_LONGEST_VALUE] + " " + _("… and %s more characters") % rest
+        return _("The value has a number too long to show.")
+    if len(text) > _MAX_VALUE_LENGTH:
+        rest = number(len(text) - _MAX_VALUE_LENGTH)
+        return text[:_MAX_VALUE_LENGTH] + " " + _("… and %s more characters") % rest
     return text if isinstance(stored, str) else pformat(stored, width=72, sort_dicts=False)
 
 

@@ -1,6 +1,6 @@
-"""Hiding the arguments that look secret, by the rule of Django's error reports.
+"""Masks the values that look secret, by the rule of Django's error reports.
 
-Values here come from the codec with `fetch=False`, so showing them never queries.
+Values are decoded with `fetch=False`, so showing a model instance runs no query.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -16,21 +16,21 @@ from django_bgtasks.codec.tags import PAYLOAD, TAG
 _MISSING = object()
 
 
-def mask(value: Any, *, all_text: bool = False) -> Any:
-    """Hide what stands under a secret-looking key at any depth, and with `all_text` any string."""
+def mask(value: object, *, all_text: bool = False) -> object:
+    """Mask each value with a secret-looking key at any depth, and with `all_text` any string."""
     if isinstance(value, dict):
         return {key: MASK if looks_secret(key) else mask(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return type(value)(mask(item, all_text=all_text) for item in value)
     if isinstance(value, Placeholder):
-        return _holding(value, mask(value.value))
+        return _with_value(value, mask(value.value))
     return MASK if all_text and isinstance(value, str | bytes | bytearray) else value
 
 
 def mask_call(
-    task_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """Mask a call. Any positional text is hidden if its parameter's name cannot be known."""
+    task_name: str, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[list[object], dict[str, object]]:
+    """Mask a call's arguments. Positional text is masked if its parameter is not known."""
     possible = _possible_names(task_name, len(args), kwargs)
     masked = [
         MASK if any(map(looks_secret, names)) else mask(value, all_text=not names)
@@ -39,12 +39,12 @@ def mask_call(
     return masked, mask(dict(kwargs))
 
 
-def call(task_name: str, payload: str) -> tuple[list[Any], dict[str, Any]]:
+def call(task_name: str, payload: str) -> tuple[list[object], dict[str, object]]:
     """Return a stored call's masked `args` and `kwargs`, or raise `Undecodable`."""
     return mask_call(task_name, *codec.decode_call(payload, fetch=False))
 
 
-def arguments(task_name: str, payload: str) -> list[tuple[str, Any]]:
+def arguments(task_name: str, payload: str) -> list[tuple[str, object]]:
     """Return a stored call's masked arguments, each with its parameter's name or its position."""
     args, kwargs = call(task_name, payload)
     names = parameter_names(task_name, len(args))
@@ -53,17 +53,18 @@ def arguments(task_name: str, payload: str) -> list[tuple[str, Any]]:
 
 
 def holds_secrets(task_name: str, payload: str) -> bool:
+    """Return whether masking hides anything in a stored call."""
     args, kwargs = codec.decode_call(payload, fetch=False)
     return mask_call(task_name, args, kwargs) != (list(args), kwargs)
 
 
-def stored(text: str | None) -> Any:
+def stored(text: str | None) -> object:
     """Return a stored result or checkpoint, masked, or raise `Undecodable`."""
     return None if text is None else mask(codec.decode(text, fetch=False))
 
 
-def unmask(edited: Any, original: Any = _MISSING) -> Any:
-    """Put back what each `MASK` in `edited` stands for. Raise `ValueError` if that is unclear."""
+def unmask(edited: object, original: object = _MISSING) -> Any:
+    """Replace each `MASK` in `edited` with its value in `original`, or raise `ValueError`."""
     if isinstance(edited, str) and edited == MASK:
         if original is _MISSING:
             raise ValueError(
@@ -76,18 +77,19 @@ def unmask(edited: Any, original: Any = _MISSING) -> Any:
         return {key: unmask(item, before.get(key, _MISSING)) for key, item in edited.items()}
     if isinstance(edited, list | tuple):
         items = original if isinstance(original, list | tuple) else ()
-        return type(edited)(map(unmask, edited, _counterparts(edited, items)))
+        return type(edited)(map(unmask, edited, _match_originals(edited, items)))
     if isinstance(edited, set | frozenset) and MASK in repr(edited):
         is_same = edited in (mask(original), mask(original, all_text=True))
+        # A set has no positions to match by, so an edited one is refused.
         return original if is_same else unmask(MASK)
     if isinstance(edited, Placeholder):
         inner = original.value if isinstance(original, Placeholder) else _MISSING
-        return _holding(edited, unmask(edited.value, inner))
+        return _with_value(edited, unmask(edited.value, inner))
     return edited
 
 
 def parameter_names(task_name: str, count: int) -> list[str | None]:
-    """Name the first `count` positional arguments, with None where the code has no name."""
+    """Return the names of the first `count` positional arguments, with None for any unknown."""
     if not count or (definition := registry.lookup(task_name)) is None:
         return [None] * count
     possible = definition.possible_parameters(count, ())
@@ -101,17 +103,17 @@ def _possible_names(task_name: str, count: int, keywords: Collection[str]) -> li
     return [[parameter.name for parameter in each] for each in possible]
 
 
-def _counterparts(edited: Sequence[Any], original: Sequence[Any]) -> list[Any]:
-    """Pair items with what they were, so that moving or removing one swaps no secrets."""
+def _match_originals(edited: Sequence[object], original: Sequence[object]) -> list[object]:
+    """Return the original of each edited item, so that reordering a list swaps no secrets."""
     shown = [repr(mask(item)) for item in original]
-    places: dict[str, list[int]] = {}
+    positions: dict[str, list[int]] = {}
     for index, text in enumerate(shown):
-        places.setdefault(text, []).append(index)
+        positions.setdefault(text, []).append(index)
     texts = [repr(item) for item in edited]
     present = set(texts)
     paired = []
     for index, text in enumerate(texts):
-        found = places.get(text, [])
+        found = positions.get(text, [])
         if len(found) == 1:
             paired.append(original[found[0]])
         elif len(texts) == len(shown) and (shown[index] == text or shown[index] not in present):
@@ -121,7 +123,7 @@ def _counterparts(edited: Sequence[Any], original: Sequence[Any]) -> list[Any]:
     return paired
 
 
-def _holding(placeholder: Placeholder, value: Any) -> Placeholder:
+def _with_value(placeholder: Placeholder, value: object) -> Placeholder:
     if value is placeholder.value or value == placeholder.value:
         return placeholder
     node = {TAG: placeholder.name, PAYLOAD: msgspec.Raw(codec.encode(value))}

@@ -20,14 +20,14 @@ from django_bgtasks.models import Schedule as ScheduleRow
 from django_bgtasks.presentation import masking
 from django_bgtasks.store.reports import overview
 
-# A record stays small however long a task's history is.
-MOST_ERRORS = 20
-MOST_DEPENDENCIES = 100
+# These keep a response small however long a task's history is.
+MAX_ERRORS = 20
+MAX_DEPENDENCIES = 100
 # Python refuses to write longer integers in decimal.
-_MOST_BITS = 14_000
+_MAX_INT_BITS = 14_000
 
 TaskStatus = Literal["waiting", "scheduled", "ready", "running", "succeeded", "failed", "cancelled"]
-WorkerId = Annotated[str, Meta(description="Text, as JavaScript would round the number.")]
+WorkerId = Annotated[str, Meta(description="A string, because JavaScript would round it.")]
 # A value of the user's, as `plain()` returns it.
 JSON = Any
 Time = Annotated[datetime, Meta(tz=True)]
@@ -81,13 +81,13 @@ class TaskDetail(TaskSummary):
     """A task with its arguments, result, progress and errors."""
 
     description: str | None
-    args: Annotated[list[JSON] | None, Meta(description="Null if they cannot be shown.")]
+    args: Annotated[list[JSON] | None, Meta(description="Null if they cannot be decoded.")]
     kwargs: dict[str, JSON] | None
     result: JSON
     progress: TaskProgress | None
     error: Annotated[TaskError | None, Meta(description="The last error.")]
-    errors: Annotated[list[TaskError], Meta(description=f"The last {MOST_ERRORS}, oldest first.")]
-    depends_on: Annotated[list[int], Meta(description=f"The first {MOST_DEPENDENCIES}.")]
+    errors: Annotated[list[TaskError], Meta(description=f"The last {MAX_ERRORS}, oldest first.")]
+    depends_on: Annotated[list[int], Meta(description=f"The first {MAX_DEPENDENCIES}.")]
 
 
 class Queue(Struct):
@@ -101,12 +101,14 @@ class Queue(Struct):
     waiting: int
     failed: int
     capped: Annotated[list[str], Meta(description="The counts that are only a lower bound.")]
-    oldest_age: Annotated[float | None, Meta(description="Of the ready tasks, in seconds.")]
+    oldest_age: Annotated[
+        float | None, Meta(description="Seconds since the oldest ready task was due.")
+    ]
     workers: Annotated[int, Meta(description="Live worker processes that serve it.")]
 
 
 class Activity(Struct):
-    """The tasks of one name that a worker holds, begun or prefetched."""
+    """The tasks of one name that a worker holds, running or prefetched."""
 
     name: str
     held: int
@@ -120,7 +122,7 @@ class Worker(Struct):
     id: WorkerId
     hostname: str
     pid: int
-    queues: Annotated[dict[str, int] | None, Meta(description="With weights. Null means all.")]
+    queues: Annotated[dict[str, int] | None, Meta(description="Names and weights. Null means all.")]
     threads: int
     async_tasks: int
     is_alive: bool
@@ -156,18 +158,20 @@ class Schedule(Struct):
     skip_count: int
     last_skipped_at: Time | None
     problem: Annotated[str | None, Meta(description="Why it cannot run.")]
-    is_declared: Annotated[bool, Meta(description="In code, so only `status` can be changed.")]
+    is_declared: Annotated[
+        bool, Meta(description="It is declared in code, so only `status` can be changed.")
+    ]
     is_dormant: Annotated[bool, Meta(description="No running code declares it any more.")]
 
 
 def summary(task: Task) -> TaskSummary:
-    return _build(TaskSummary, task, worker_id=_text(task.worker_id))
+    return _build(TaskSummary, task, worker_id=_str_or_none(task.worker_id))
 
 
 def detail(task: Task) -> TaskDetail:
     errors = []
     if task.error_type:
-        newest = task.errors.order_by("-id")[:MOST_ERRORS]
+        newest = task.errors.order_by("-id")[:MAX_ERRORS]
         errors = [_build(TaskError, error) for error in newest][::-1]
     progress = Progress.objects.filter(task=task).first() if task.attempts else None
     parents = Dependency.objects.filter(task=task).order_by("id")
@@ -178,13 +182,13 @@ def detail(task: Task) -> TaskDetail:
     return _build(
         TaskDetail,
         task,
-        worker_id=_text(task.worker_id),
+        worker_id=_str_or_none(task.worker_id),
         **_call(task.name, task.payload),
         result=result,
         progress=progress and _build(TaskProgress, progress),
         error=errors[-1] if errors else None,
         errors=errors,
-        depends_on=list(parents.values_list("parent_id", flat=True)[:MOST_DEPENDENCIES]),
+        depends_on=list(parents.values_list("parent_id", flat=True)[:MAX_DEPENDENCIES]),
     )
 
 
@@ -227,7 +231,7 @@ def plain(value: object) -> JSON:
         return plain(value.value)
     if isinstance(value, float) and not math.isfinite(value):
         return repr(value)
-    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+    if isinstance(value, int) and value.bit_length() > _MAX_INT_BITS:
         return hex(value)
     return msgspec.to_builtins(value, enc_hook=lambda path: plain(str(path)))
 
@@ -245,5 +249,5 @@ def _key(key: object) -> str:
     return shown if isinstance(shown, str) else msgspec.json.encode(shown).decode()
 
 
-def _text(number: int | None) -> str | None:
+def _str_or_none(number: int | None) -> str | None:
     return None if number is None else str(number)

@@ -1,7 +1,6 @@
-"""`{% task_progress task %}`, a live bar for the site's own users."""
+"""Defines the `{% task_progress %}` tag."""
 
 from datetime import timedelta
-from typing import Any
 
 from django import template
 
@@ -19,11 +18,12 @@ def task_progress(
     label: str = "",
     reload: bool = False,
     expires: float | timedelta = progress.DEFAULT_EXPIRY,
-) -> dict[str, Any]:
-    # The task as the view saw it, so that `reload` still fires if it has ended since.
+) -> dict[str, object]:
+    """Render a live progress bar for `task`."""
+    # The task is not refreshed, so that `reload` still fires if it has ended since the view ran.
     return {
         "url": progress.progress_url(task, expires),
-        "reading": progress.reading(task),
+        "reading": progress.progress_data(task),
         "label": label,
         "reload": reload,
         "csp_nonce": context.get("csp_nonce"),

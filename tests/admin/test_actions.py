@@ -7,7 +7,7 @@ import pytest
 from django.contrib.admin.models import LogEntry
 from django.db.models import ProtectedError
 
-from django_bgtasks.admin import actions
+from django_bgtasks.admin import task_action_view
 from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.models import Queue, Task
 from django_bgtasks.store import prune
@@ -112,7 +112,7 @@ def test_one_click_retries_a_group_and_only_what_had_failed_when_the_page_was_ma
 
 
 def test_cancelling_all_that_match_asks_first_and_says_when_it_stops_short(operator, monkeypatch):
-    monkeypatch.setattr(actions, "MOST_AT_ONCE", 3)
+    monkeypatch.setattr(task_action_view, "MAX_TASKS_PER_CLICK", 3)
     add_tasks("ready", 4, queue_name="mail")
     other = add_task("ready")
 

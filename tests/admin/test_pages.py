@@ -44,6 +44,13 @@ def test_the_overview_names_everything_that_needs_a_person(operator):
     assert "ValueError No order -1" in text
 
 
+def test_a_stalled_worker_needs_attention(operator):
+    add_worker(is_stalled=True)
+
+    assert "Worker web-1:41 cannot record outcomes or claim tasks." in operator.open().text
+    assert "web-1:41 Stalled" in operator.open("workerprocess/").text
+
+
 @pytest.mark.parametrize(
     ("span", "figures"),
     [

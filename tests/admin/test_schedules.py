@@ -191,21 +191,21 @@ def test_an_operator_makes_previews_runs_and_disables_a_schedule(page, live_serv
     cookie = admin_client.cookies["sessionid"]
     page.context.add_cookies([{"name": cookie.key, "value": cookie.value, "url": live_server.url}])
     page.goto(f"{live_server.url}{LIST}add/")
-    outlook = page.locator("#bgt-outlook")
+    preview = page.locator("#bgt-next-runs")
 
     page.fill("#id_name", "Morning report")
     page.select_option("#id_task_name", echo.name)
     page.fill("#id_cron", "0 9 31 2 *")
-    outlook.get_by_text("never comes").wait_for()
+    preview.get_by_text("never comes").wait_for()
     page.select_option("#id_timezone", "Asia/Tokyo")
     page.fill("#id_cron", "0 9 * * mon-fri")
-    outlook.get_by_text("At 09:00 on Monday through Friday (Asia/Tokyo)").wait_for()
-    assert outlook.get_by_text("09:00:00 JST").count() == 5
+    preview.get_by_text("At 09:00 on Monday through Friday (Asia/Tokyo)").wait_for()
+    assert preview.get_by_text("09:00:00 JST").count() == 5
 
     page.click("[name=_continue]")
     page.get_by_role("button", name="Run now").click()
     page.get_by_role("button", name="Disable").click()
-    outlook.get_by_text("No run is coming.").wait_for()
+    preview.get_by_text("No run is coming.").wait_for()
     page.get_by_text("See its runs").click()
 
     page.locator(f"a[href*='/task/{Task.objects.get().pk}/']").first.wait_for()

@@ -1,18 +1,35 @@
-"""The `bgtasks` management command, which shows and controls the queue from a terminal."""
+"""Defines the `bgtasks` command, which shows and controls the queue from a terminal."""
 
 import os
 import sys
 from argparse import SUPPRESS, Namespace
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.core.management.base import BaseCommand, CommandParser
 from django.db import Error as DatabaseError
 
 from django_bgtasks import checks
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
+from django_bgtasks.management.database import describe_error
 from django_bgtasks.management.subcommands import SUBCOMMANDS
-from django_bgtasks.management.subcommands.base import Exit, Parser, explain
-from django_bgtasks.management.terminal import Terminal, escape
+from django_bgtasks.management.subcommands.base import Exit, failure
+from django_bgtasks.management.terminal import Terminal
+
+
+class _IntermixedParser(CommandParser):
+    """Allows flags between positional arguments, as in `enqueue NAME --priority high 7`."""
+
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # Older Pythons parse intermixed arguments by calling this method twice.
+        if self._is_parsing or "--" in args:
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_parsing = False
 
 
 class Command(BaseCommand):
@@ -27,7 +44,9 @@ class Command(BaseCommand):
         parser.add_argument("--json", action="store_true", help="Print JSON.")
         # argparse has no public way to list the flags that Django has added.
         common = [action for action in parser._actions if action.dest != "help"]
-        subparsers = parser.add_subparsers(dest="subcommand", required=True, parser_class=Parser)
+        subparsers = parser.add_subparsers(
+            dest="subcommand", required=True, parser_class=_IntermixedParser
+        )
         for name, subcommand in SUBCOMMANDS.items():
             subparser = subparsers.add_parser(
                 name,
@@ -37,11 +56,15 @@ class Command(BaseCommand):
                 called_from_command_line=parser.called_from_command_line,
             )
             subcommand.add_arguments(subparser)
-            # People type --json and --settings after the subcommand.
+            # Accept --json, --settings and the like after the subcommand too.
             for action in common:
-                how: Any = {"action": "store_true"} if action.nargs == 0 else {"type": action.type}
-                shown = action.help if action.dest == "json" else SUPPRESS
-                subparser.add_argument(*action.option_strings, default=SUPPRESS, help=shown, **how)
+                kwargs: Any = (
+                    {"action": "store_true"} if action.nargs == 0 else {"type": action.type}
+                )
+                help_text = action.help if action.dest == "json" else SUPPRESS
+                subparser.add_argument(
+                    *action.option_strings, default=SUPPRESS, help=help_text, **kwargs
+                )
 
     def handle(self, *args: str, **options: Any) -> None:
         terminal = Terminal(
@@ -51,13 +74,13 @@ class Command(BaseCommand):
             SUBCOMMANDS[options["subcommand"]](Namespace(**options), terminal).run()
             self.stdout.flush()
         except (InvalidOption, UnknownTask) as error:
-            raise CommandError(escape(str(error)), returncode=Exit.USAGE) from None
+            raise failure(str(error), Exit.USAGE) from None
         except DatabaseError as error:
-            raise CommandError(explain(error), returncode=Exit.DATABASE) from None
+            raise failure(describe_error(error), Exit.DATABASE) from None
         except KeyboardInterrupt:
-            raise CommandError("Interrupted. Changes so far are kept.", returncode=130) from None
+            raise failure("Interrupted. Changes so far are kept.", Exit.INTERRUPTED) from None
         except BrokenPipeError:
-            # `| head` has seen enough. Python would complain again as it flushes at exit.
+            # A reader such as `head` has closed the pipe. The flush at exit must not fail too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         finally:
             terminal.clear_progress()

@@ -1,3 +1,5 @@
+"""Defines the `run_bgtasks` command, which starts a worker."""
+
 from argparse import ArgumentParser
 from contextlib import ExitStack
 from dataclasses import fields
@@ -18,26 +20,47 @@ from django_bgtasks.worker.supervisor.supervisor import StartError, Supervisor
 
 
 class Command(BaseCommand):
-    help = "Runs background tasks until it gets SIGTERM or SIGINT. BGTASKS holds each default."
+    """Checks the flags and the database, then runs the supervisor."""
+
+    help = "Runs background tasks until SIGTERM or SIGINT. Set defaults for flags in BGTASKS."
     # The full checks would import the project's views, and with them its task code.
     requires_system_checks = [checks.TAG]
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
-        add("--queues", metavar="NAME[:WEIGHT],...", help="Serve only these. (all, evenly)")
-        add("--processes", type=int, metavar="N", help="Processes that run tasks. (1)")
-        add("--threads", type=int, metavar="N", help="Sync tasks at once in each process. (8)")
-        add("--async-tasks", type=int, metavar="N", help="Async tasks at once in each. (100)")
-        add("--prefetch", metavar="N|auto", help="Unfinished tasks that each may hold. (auto)")
+        add("--queues", metavar="NAME[:WEIGHT],...", help="The queues to serve. Default: all.")
+        add("--processes", type=int, metavar="N", help="How many processes run tasks. Default: 1.")
+        add(
+            "--threads",
+            type=int,
+            metavar="N",
+            help="How many sync tasks a process runs at once. Default: 8.",
+        )
+        add(
+            "--async-tasks",
+            type=int,
+            metavar="N",
+            help="How many async tasks a process runs at once. Default: 100.",
+        )
+        add(
+            "--prefetch",
+            metavar="N|auto",
+            help="How many claimed tasks a process may hold. Default: auto.",
+        )
         add("--burst", action="store_const", const=True, help="Exit when nothing is due.")
-        add("--grace", type=float, metavar="SECONDS", help="Wait for tasks when stopping. (25)")
+        add(
+            "--grace",
+            type=float,
+            metavar="SECONDS",
+            help="How long to wait for running tasks when stopping. Default: 25.",
+        )
         add("--max-tasks", type=int, metavar="N", help="Replace a process after this many tasks.")
-        add("--max-memory", type=int, metavar="MB", help="Replace a process that outgrows this.")
-        add("--pidfile", metavar="FILE", help="Keep the supervisor's process id here.")
-        add("--logfile", metavar="FILE", help="Append the log here.")
+        add("--max-memory", type=int, metavar="MB", help="Replace a process that uses more memory.")
+        add("--pidfile", metavar="FILE", help="Write the process id to this file.")
+        add("--logfile", metavar="FILE", help="Append the log to this file.")
         add("--reload", action="store_const", const=True, help="Restart when the code changes.")
 
-    def handle(self, *args: Any, **options: Any) -> None:
+    def handle(self, *args: str, **options: Any) -> None:
         with ExitStack() as stack:
             try:
                 flags = {field.name: options[field.name] for field in fields(Config)}
@@ -62,16 +85,16 @@ class Command(BaseCommand):
             )
         private = connections[db.alias] = open_private(db.alias, patience=5)
         try:
-            advice = missing_migrations()
+            migration_error = missing_migrations()
             for warning in checks.check_database([db.alias]):
                 logs.logger.warning("%s %s", warning.msg, warning.hint)
         except OperationalError as error:
-            # A worker that starts during an outage waits for its end, like any other.
+            # A worker that starts during an outage waits for the database to come back.
             if config.burst:
                 raise CommandError(f"The database does not answer: {error}") from None
             return
         finally:
             private.close()
             connections[db.alias] = db
-        if advice:
-            raise CommandError(advice)
+        if migration_error:
+            raise CommandError(migration_error)

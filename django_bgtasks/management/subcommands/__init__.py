@@ -1,10 +1,11 @@
-"""The subcommands of `manage.py bgtasks`, each named after its class."""
+"""Lists the subcommands of `manage.py bgtasks`, each named after its class."""
 
+from django_bgtasks.management.subcommands.actions import Cancel, Prune, Retry
 from django_bgtasks.management.subcommands.base import Subcommand
-from django_bgtasks.management.subcommands.changes import Cancel, Prune, Retry
 from django_bgtasks.management.subcommands.enqueue import Enqueue
 from django_bgtasks.management.subcommands.health import Health
-from django_bgtasks.management.subcommands.queues import Pause, Resume, Status
+from django_bgtasks.management.subcommands.queues import Pause, Resume
+from django_bgtasks.management.subcommands.status import Status
 from django_bgtasks.management.subcommands.tasks import List, Show
 
 SUBCOMMANDS: dict[str, type[Subcommand]] = {

@@ -1,18 +1,14 @@
-"""The base class, exit codes and argument parsing that the subcommands share."""
+"""Provides the base class, exit codes and argument parsing that the subcommands share."""
 
 from abc import ABC, abstractmethod
 from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Iterable
-from contextlib import suppress
 from enum import IntEnum
 from typing import Any, ClassVar
 
-from django.core.management.base import CommandError, CommandParser
-from django.db import Error as DatabaseError
+from django.core.management.base import CommandError
 
 from django_bgtasks import options
-from django_bgtasks.db.alias import queue_alias, queue_connection
-from django_bgtasks.management.database import missing_migrations
 from django_bgtasks.management.terminal import Terminal, escape
 from django_bgtasks.options import Rule
 from django_bgtasks.presentation import filters
@@ -28,37 +24,22 @@ _SHORT_FLAGS = {
 
 
 class Exit(IntEnum):
-    """The exit codes: the answer is no, the command line is wrong, or the database failed."""
+    """The exit codes of a subcommand that fails."""
 
-    NO = 1
+    FAILURE = 1
     USAGE = 2
     DATABASE = 3
-
-
-class Parser(CommandParser):
-    """Takes flags between positional words too, as in `enqueue NAME --priority high 7`."""
-
-    _is_parsing = False
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        # Older Pythons parse intermixed words by calling this method twice.
-        if self._is_parsing or "--" in args:
-            return super().parse_known_args(args, namespace)
-        self._is_parsing = True
-        try:
-            return self.parse_known_intermixed_args(args, namespace)
-        finally:
-            self._is_parsing = False
+    INTERRUPTED = 130
 
 
 class Once(Action):
-    """Refuses a repeated flag, of which argparse would silently keep the last."""
+    """Stores a flag's value and refuses a second one, where argparse would keep the last."""
 
     def __call__(
         self, parser: ArgumentParser, namespace: Namespace, values: object, flag: str | None = None
     ) -> None:
         if getattr(namespace, self.dest) is not None:
-            parser.error(f"{flag} is given twice.")
+            parser.error(f"{flag} may be given only once.")
         setattr(namespace, self.dest, values)
 
 
@@ -79,14 +60,16 @@ class Subcommand(ABC):
     def run(self) -> None: ...
 
     def clean(self, what: str, value: object, rule: Rule) -> Any:
-        """Read one value by `rule`, or raise `InvalidOption` that calls it `what`."""
+        """Clean one value with `rule`, or raise `InvalidOption`, which names it as `what`."""
         return options.clean({what: value}, {what: rule}, self.given.subcommand)[what]
 
     def ids(self, words: Iterable[str]) -> list[int]:
+        """Read task ids that are separated by commas or spaces, without repeats."""
         texts = [text for word in words for text in word.replace(",", " ").split()]
         return list(dict.fromkeys(self.clean("an id", text, filters.row_id) for text in texts))
 
-    def filters_given(self) -> dict[str, str]:
+    def filter_flags(self) -> dict[str, str]:
+        """Return the text of each filter on the command line."""
         given = {name: getattr(self.given, name) for name in filters.FILTERS}
         if given["status"] is not None:
             given["status"] = ",".join(given["status"])
@@ -102,18 +85,9 @@ def add_filters(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("filters")
     for name, each in filters.FILTERS.items():
         action: str | type[Action] = "append" if name == "status" else Once
-        group.add_argument(*flags(name), dest=name, action=action, metavar="X", help=each.help)
+        group.add_argument(*flags(name), dest=name, action=action, metavar="VALUE", help=each.help)
 
 
-def failure(message: str, code: Exit = Exit.NO) -> CommandError:
+def failure(message: str, code: Exit = Exit.FAILURE) -> CommandError:
+    """Return the error to raise, with any control characters in `message` escaped."""
     return CommandError(escape(message), returncode=code)
-
-
-def explain(error: DatabaseError) -> str:
-    """Say why the database failed, or that it needs migrating."""
-    # Without a connection, asking would only wait for the same failure again.
-    if queue_connection().connection is not None:
-        with suppress(DatabaseError):
-            if message := missing_migrations():
-                return message
-    return escape(f"The database {queue_alias()!r} failed: {' '.join(str(error).split())}")

@@ -1,18 +1,19 @@
-"""The `list` and `show` subcommands."""
+"""Defines the `list` and `show` subcommands."""
 
 import json
 from argparse import ArgumentParser
 
 from django_bgtasks import options
 from django_bgtasks.management.subcommands.base import Subcommand, add_filters, failure
-from django_bgtasks.management.terminal import Terminal, counted
+from django_bgtasks.management.terminal import Terminal, pluralized
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import filters, serializers
 from django_bgtasks.presentation.serializers import TaskDetail, TaskSummary
+from django_bgtasks.status import WaitingFor
 from django_bgtasks.store.reports import listing
 
-_PAGE = 1000
-_LONGEST_LIST = 100_000
+_PAGE_SIZE = 1000
+_MAX_LIMIT = 100_000
 
 
 class List(Subcommand):
@@ -22,13 +23,15 @@ class List(Subcommand):
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
-        parser.add_argument("--limit", type=int, default=50, metavar="N", help="At most N. (50)")
+        parser.add_argument(
+            "--limit", type=int, default=50, metavar="N", help="List at most N. Default: 50."
+        )
         parser.add_argument("--oldest-first", action="store_true", help="Reverse the order.")
         add_filters(parser)
 
     def run(self) -> None:
-        limit = self.clean("--limit", self.given.limit, options.whole_number(1, _LONGEST_LIST))
-        tasks = self._find(filters.read(self.filters_given(), "list"), limit + 1)
+        limit = self.clean("--limit", self.given.limit, options.whole_number(1, _MAX_LIMIT))
+        tasks = self._find(filters.read(self.filter_flags(), "list"), limit + 1)
         self.terminal.json(tasks[:limit])
         if tasks:
             self.terminal.table(
@@ -38,20 +41,20 @@ class List(Subcommand):
         else:
             self.terminal.note("No task matches.")
         if len(tasks) > limit:
-            self.terminal.note(f"More than {counted(limit)} match. Raise --limit to see them.")
+            self.terminal.note(f"More than {pluralized(limit)} match. Raise --limit to see them.")
 
     def _find(self, filters: listing.Filters, count: int) -> list[TaskSummary]:
         tasks: list[TaskSummary] = []
         cursor = None
         while True:
-            size = min(_PAGE, count - len(tasks))
+            size = min(_PAGE_SIZE, count - len(tasks))
             page = listing.page(
                 filters, cursor=cursor, size=size, oldest_first=self.given.oldest_first
             )
             tasks += map(serializers.summary, page.tasks)
             if (cursor := page.next_cursor) is None or len(tasks) == count:
                 return tasks
-            self.terminal.progress(f"Found {counted(len(tasks))}, now at id {cursor}...")
+            self.terminal.progress(f"Found {pluralized(len(tasks))}, now at id {cursor}...")
 
 
 class Show(Subcommand):
@@ -65,12 +68,13 @@ class Show(Subcommand):
 
     def run(self) -> None:
         task_id = self.clean("the id", self.given.id, filters.row_id)
-        if (task := Task.rows.filter(pk=task_id).first()) is None:
+        if (task := Task.objects.filter(pk=task_id).first()) is None:
             raise failure(f"There is no task {task_id}. It may have been pruned.")
         show(serializers.detail(task), self.terminal)
 
 
 def show(task: TaskDetail, terminal: Terminal) -> None:
+    """Print a task in full."""
     terminal.json(task)
     terminal.pairs(
         [
@@ -112,7 +116,7 @@ def _row(task: TaskSummary) -> tuple[object, ...]:
 
 def _status(task: TaskDetail) -> str:
     if task.waiting_for:
-        return "waiting for " + ("other tasks" if task.waiting_for == "tasks" else "a limit")
+        return f"waiting for {WaitingFor(task.waiting_for).label.lower()}"
     return f"{task.status}, asked to stop" if task.cancel_requested else task.status
 
 

@@ -1,5 +1,5 @@
 "use strict";
-// Every page works without this file. It adds refreshing, "select all" and searching on.
+// Adds live refreshing, "select all" and continued searching. Every page works without it.
 {
   const root = document.getElementById("bgt");
   const liveButton = () => root.querySelector("[data-refresh]");
@@ -16,7 +16,7 @@
 
   const isSame = (a, b) => a.nodeName === b.nodeName && a.dataset?.key === b.dataset?.key;
 
-  // Touches only what differs, so that focus, selection and opened tracebacks stay.
+  // Changes only the nodes that differ, so that focus, selection and opened tracebacks stay.
   function update(node, fresh) {
     if (node.nodeType !== Node.ELEMENT_NODE) {
       if (node.nodeValue !== fresh.nodeValue) node.nodeValue = fresh.nodeValue;
@@ -38,12 +38,12 @@
     spare.forEach((each) => each.remove());
   }
 
-  // A button must not turn into another group's between aiming and clicking.
-  let aimedAt = -Infinity;
+  // Updates pause while the pointer is on a form, so that no button changes just before a click.
+  let hoveredAt = -Infinity;
   root.addEventListener("pointermove", ({ target }) => {
-    aimedAt = target.closest("form") ? performance.now() : -Infinity;
+    hoveredAt = target.closest("form") ? performance.now() : -Infinity;
   });
-  const isAiming = () => performance.now() - aimedAt < 4000;
+  const isHovering = () => performance.now() - hoveredAt < 4000;
 
   async function refresh() {
     const state = document.body.dataset;
@@ -51,14 +51,14 @@
       const fresh = await fetchPage(location.href).catch(() => null);
       if (state.bgtLive !== "stopped") {
         state.bgtLive = fresh ? "live" : "lost";
-        if (fresh && !isAiming()) update(root, fresh);
+        if (fresh && !isHovering()) update(root, fresh);
       }
     }
     setTimeout(refresh, liveButton().dataset.refresh * 1000);
   }
 
-  // Passes over windows that hold no match, and opens the first that does, or the last.
-  async function searchOn(link) {
+  // Follows "Search older" past pages without a match, and opens the first with one, or the last.
+  async function continueSearch(link) {
     link.setAttribute("aria-busy", "true");
     for (;;) {
       const page = await fetchPage(link.href).catch(() => null);
@@ -73,7 +73,7 @@
     const link = event.target.closest("[data-search-on]:not([aria-busy])");
     if (link && !event.ctrlKey && !event.metaKey) {
       event.preventDefault();
-      searchOn(link);
+      continueSearch(link);
     } else if (event.target.closest("[data-refresh]")) {
       const state = document.body.dataset;
       state.bgtLive = state.bgtLive === "stopped" ? "live" : "stopped";

@@ -1,4 +1,5 @@
 "use strict";
+// Defines <bgtasks-progress>, which polls a task's progress.
 // A page with several bars loads this file several times.
 if (!customElements.get("bgtasks-progress")) {
   const FIRST_PAUSE = 500;
@@ -29,7 +30,7 @@ if (!customElements.get("bgtasks-progress")) {
         if (response.status === 404 || response.status === 410) {
           this.dataset.status = "unknown";
           this.querySelector("progress").value ||= 0;
-          this.#say("label", this.dataset.stale);
+          this.#setText("label", this.dataset.stale);
           return;
         }
         if (response.ok) this.#show(await response.json());
@@ -39,25 +40,25 @@ if (!customElements.get("bgtasks-progress")) {
       if (this.isConnected && !("ended" in this.dataset)) this.#wait();
     }
 
-    #show(reading) {
-      const text = JSON.stringify(reading);
+    #show(progress) {
+      const text = JSON.stringify(progress);
       if (text !== this.#last) this.#pause = FIRST_PAUSE;
       this.#last = text;
       const bar = this.querySelector("progress");
-      if (reading.percent !== null || reading.ended) bar.value = reading.percent ?? 0;
+      if (progress.percent !== null || progress.ended) bar.value = progress.percent ?? 0;
       else bar.removeAttribute("value");
-      this.dataset.status = reading.status;
-      this.#say("label", reading.label);
-      this.#say("percent", reading.percent === null ? "" : `${Math.floor(reading.percent)}%`);
-      this.#say("message", reading.message);
-      if (!reading.ended) return;
+      this.dataset.status = progress.status;
+      this.#setText("label", progress.label);
+      this.#setText("percent", progress.percent === null ? "" : `${Math.floor(progress.percent)}%`);
+      this.#setText("message", progress.message);
+      if (!progress.ended) return;
       this.dataset.ended = "";
-      this.dispatchEvent(new CustomEvent("bgtasks:ended", { bubbles: true, detail: reading }));
+      this.dispatchEvent(new CustomEvent("bgtasks:ended", { bubbles: true, detail: progress }));
       if ("reload" in this.dataset) location.reload();
     }
 
     // Writing the same text again would make a screen reader repeat it.
-    #say(part, text) {
+    #setText(part, text) {
       const element = this.querySelector(`[data-part="${part}"]`);
       if (element.textContent !== text) element.textContent = text;
     }

@@ -1,7 +1,7 @@
 "use strict";
-// Says what the rule means while it is typed. The form works without this.
+// Previews a schedule's next runs while its rule is typed. The form works without this file.
 {
-  const outlook = document.getElementById("bgt-outlook");
+  const preview = document.getElementById("bgt-next-runs");
   const form = document.getElementById("schedule_form");
   const timing = form.elements.cron?.closest("fieldset");
   let timer, request;
@@ -11,13 +11,13 @@
     const { signal } = (request = new AbortController());
     const body = new URLSearchParams(new FormData(form));
     try {
-      const response = await fetch(outlook.dataset.url, { method: "POST", body, signal, redirect: "error" });
+      const response = await fetch(preview.dataset.url, { method: "POST", body, signal, redirect: "error" });
       if (!response.ok) throw new Error(response.statusText);
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
-      outlook.replaceChildren(...page.body.childNodes);
+      preview.replaceChildren(...page.body.childNodes);
     } catch {
-      // Better nothing than the runs of an earlier rule.
-      if (!signal.aborted) outlook.replaceChildren();
+      // Do not leave the runs of an earlier rule on show.
+      if (!signal.aborted) preview.replaceChildren();
     }
   }
 

@@ -1,10 +1,10 @@
-"""The form that corrects a failed task's arguments, without ever showing a hidden one."""
+"""Defines the form behind "Correct and retry", which never shows a masked argument."""
 
 from inspect import Parameter
-from typing import Any
 
 import msgspec
 from django import forms
+from django.http import QueryDict
 from django.utils.translation import gettext as _
 
 from django_bgtasks import codec, registry
@@ -17,33 +17,41 @@ from django_bgtasks.store.blocking import limits
 from django_bgtasks.store.calls import StoredOptions
 
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-_ONE_LINE = 72
+_MAX_LINE_LENGTH = 72
+# The value of an argument that is left out of the call.
 _OMITTED = object()
 
 
 class ArgumentField(forms.CharField):
-    """One argument as JSON. Left as it was shown, it is exactly what it was."""
+    """Edits one argument as JSON or plain text. Unedited, it cleans to the original value."""
 
     def __init__(
-        self, label: str, parameter: arguments.Parameter | None, value: Any, masked: Any
+        self, label: str, parameter: arguments.Parameter | None, value: object, masked: object
     ) -> None:
         self.parameter, self.value = parameter, value
         text = "" if value is _OMITTED else codec.encode(masked)
-        text = msgspec.json.format(text, indent=2 if len(text) > _ONE_LINE else 0) if text else ""
+        text = (
+            msgspec.json.format(text, indent=2 if len(text) > _MAX_LINE_LENGTH else 0)
+            if text
+            else ""
+        )
         rows = min(text.count("\n") + 1 + len(text) // 400, 20)
         widget = forms.Textarea({"rows": rows, "spellcheck": "false", "autocomplete": "off"})
         super().__init__(label=label, initial=text, required=False, widget=widget)
 
-    def clean(self, value: Any) -> Any:
-        text = _as_typed(super().clean(value))
+    def to_python(self, value: object) -> str:
+        return (super().to_python(value) or "").replace("\r\n", "\n")
+
+    def clean(self, value: object) -> object:
+        text = super().clean(value)
         if text == self.initial or text == MASK:
             return self.value
         try:
-            return self._read(text) if text else _OMITTED
+            return self._parse(text) if text else _OMITTED
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
 
-    def _read(self, text: str) -> Any:
+    def _parse(self, text: str) -> object:
         is_json = text.startswith(("[", "{", '"'))
         if self.parameter and MASK not in text and f'"{TAG}"' not in text:
             return self.parameter.from_json(text) if is_json else self.parameter.from_word(text)
@@ -57,16 +65,16 @@ class ArgumentField(forms.CharField):
         return masking.unmask(edited, *([] if self.value is _OMITTED else [self.value]))
 
 
-class CorrectionForm(forms.Form):
-    """Raises `Undecodable` if the stored arguments are damaged."""
+class ArgumentsForm(forms.Form):
+    """Edits a task's arguments. Creating it raises `Undecodable` if they are damaged."""
 
-    def __init__(self, task: Task, data: Any = None) -> None:
+    def __init__(self, task: Task, data: QueryDict | None = None) -> None:
         super().__init__(data)
         self.task, self.definition = task, registry.lookup(task.name)
         known = arguments.parameters(self.definition) if self.definition else {}
         args, kwargs = codec.decode_call(task.payload, fetch=False)
         # Encoding the same arguments again need not give the stored text.
-        self._unchanged = codec.encode_call(args, kwargs)
+        self._original_payload = codec.encode_call(args, kwargs)
         masked_args, masked_kwargs = masking.mask_call(task.name, args, kwargs)
         names = masking.parameter_names(task.name, len(args))
         for index, name in enumerate(names):
@@ -74,39 +82,38 @@ class CorrectionForm(forms.Form):
                 name or f"[{index}]", known.get(name or ""), args[index], masked_args[index]
             )
         unused = [n for n, p in known.items() if p.declared.kind in _BY_KEYWORD and n not in names]
-        self.positions, self.keywords = len(args), list(dict.fromkeys([*kwargs, *unused]))
+        self.arg_count, self.keywords = len(args), list(dict.fromkeys([*kwargs, *unused]))
         for name in self.keywords:
             self.fields[f"keyword-{name}"] = ArgumentField(
                 name, known.get(name), kwargs.get(name, _OMITTED), masked_kwargs.get(name)
             )
 
-    def edited(self) -> list[str]:
-        """The names of the arguments that were changed."""
-        return [str(f.label) for f in self if _as_typed(f.data or "") != f.initial]
-
-    def clean(self) -> dict[str, Any]:
-        """Give `payload` and `limit_key`, the two things that follow from the arguments."""
+    def clean(self) -> dict[str, str | None]:
+        """Return the new `payload`, and the `limit_key` that the new arguments give."""
         if self.errors:
             return {}
-        args = [self.cleaned_data[f"arg-{index}"] for index in range(self.positions)]
+        args = [self.cleaned_data[f"arg-{index}"] for index in range(self.arg_count)]
         while args and args[-1] is _OMITTED:
             args.pop()
         if any(value is _OMITTED for value in args):
-            raise forms.ValidationError(_("A positional argument before others cannot be empty."))
+            raise forms.ValidationError(
+                _("A positional argument cannot be empty if a later one is filled in.")
+            )
         given = {name: self.cleaned_data[f"keyword-{name}"] for name in self.keywords}
         kwargs = {name: value for name, value in given.items() if value is not _OMITTED}
         try:
             payload = codec.encode_call(args, kwargs)
-            if payload == self._unchanged:
+            if payload == self._original_payload:
                 payload = self.task.payload
-            return {"payload": payload, "limit_key": self._check(payload)}
+            return {"payload": payload, "limit_key": self._check_call(payload)}
         except (TypeError, ValueError) as error:
             raise forms.ValidationError(str(error)) from None
 
-    def _check(self, payload: str) -> str | None:
-        """Refuse what an enqueue would, and a reference to a row that is gone."""
+    def _check_call(self, payload: str) -> str | None:
+        """Check the call as `enqueue` would, and return its limit key."""
         if self.definition is None:
             return self.task.limit_key
+        # This also refuses a model instance whose row is gone.
         args, kwargs = codec.decode_call(payload)
         # A task that is retried has no unique key.
         function = self.definition.task.using(unique=False)
@@ -120,7 +127,3 @@ class CorrectionForm(forms.Form):
         return (
             limits.key_of(call) if self.task.limit_key and call.limit_key else self.task.limit_key
         )
-
-
-def _as_typed(text: str) -> str:
-    return text.strip().replace("\r\n", "\n")

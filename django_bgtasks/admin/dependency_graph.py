@@ -1,4 +1,4 @@
-"""The picture of a task's dependencies: boxes in columns, each right of all that it needs."""
+"""Lays out a task's dependencies as boxes in columns, each to the right of those it needs."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -11,17 +11,21 @@ _COLUMN, _ROW, _MARGIN = BOX_WIDTH + 44, BOX_HEIGHT + 12, 2
 
 
 class Box(NamedTuple):
+    """A task and the position of its top left corner."""
+
     task: Task
     x: int
     y: int
 
 
 class Graph(NamedTuple):
+    """All that the template needs to draw the SVG."""
+
     width: int
     height: int
     boxes: list[Box]
-    # The path of each edge, and the status of the task that it leaves.
-    lines: list[tuple[str, str]]
+    # The SVG path of each arrow, and the status of the task that it starts from.
+    arrows: list[tuple[str, str]]
     box_width: int = BOX_WIDTH
     box_height: int = BOX_HEIGHT
 
@@ -41,20 +45,20 @@ def draw(lineage: Lineage) -> Graph:
     rows = max(map(len, columns.values()), default=0)
     boxes = {
         task.pk: Box(
-            task, _MARGIN + place * _COLUMN, _MARGIN + (2 * row + rows - len(tasks)) * _ROW // 2
+            task, _MARGIN + column * _COLUMN, _MARGIN + (2 * row + rows - len(tasks)) * _ROW // 2
         )
-        for place, (_, tasks) in enumerate(sorted(columns.items()))
+        for column, (_, tasks) in enumerate(sorted(columns.items()))
         for row, task in enumerate(tasks)
     }
     return Graph(
         width=(len(columns) - 1) * _COLUMN + BOX_WIDTH + 2 * _MARGIN,
         height=(rows - 1) * _ROW + BOX_HEIGHT + 2 * _MARGIN,
         boxes=list(boxes.values()),
-        lines=[(_curve(boxes[a], boxes[b]), boxes[a].task.status) for a, b in edges],
+        arrows=[(_arrow(boxes[a], boxes[b]), boxes[a].task.status) for a, b in edges],
     )
 
 
-def _curve(start: Box, end: Box) -> str:
+def _arrow(start: Box, end: Box) -> str:
     x, y, end_y = start.x + BOX_WIDTH, start.y + BOX_HEIGHT // 2, end.y + BOX_HEIGHT // 2
     middle = (x + end.x) // 2
     return f"M{x} {y}C{middle} {y} {middle} {end_y} {end.x} {end_y}m-5 -4l5 4l-5 4"
