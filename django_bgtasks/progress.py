@@ -27,7 +27,7 @@ _LABELS = {
 def progress_url(task: Task, expires: float | timedelta = DEFAULT_EXPIRY) -> str:
     """Return a path at which anyone who has it can read the task's status and progress."""
     if not isinstance(task, Task):
-        raise TypeError(f"Expected a Task, as enqueue() returns, but got {task!r:.100}.")
+        raise TypeError(f"Progress is shown for a Task, as enqueue() returns, not {task!r:.100}.")
     token = signing.dumps([task.pk, options.positive_seconds(expires, "expires")], salt=_SALT)
     try:
         return reverse("bgtasks:progress", args=[token])

@@ -1,4 +1,4 @@
-"""A stand-in for somebody else's web service: slow, and down at random.
+"""Simulates a third party's web service, which is slow and fails at random.
 
 POST /exports                  opens an export, and returns its id
 PUT  /exports/ID/books/BOOK    receives a book

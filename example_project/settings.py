@@ -85,7 +85,7 @@ if django.VERSION >= (6, 1):
 else:
     EMAIL_BACKEND, EMAIL_FILE_PATH = FILE_MAILER, MAIL_DIR
 
-# Live pages poll every second, and a line for each request would bury the worker's.
+# Live pages poll every second, and a line for each request would drown out the worker's log.
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,

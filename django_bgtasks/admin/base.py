@@ -27,6 +27,13 @@ else:
 Context = dict[str, object]
 View = Callable[..., HttpResponse]
 
+_MODELS: dict[str, type[Model]] = {
+    "task": Task,
+    "queue": Queue,
+    "worker": WorkerProcess,
+    "schedule": Schedule,
+}
+
 
 def admin_url(site: admin.AdminSite, name: str, *args: object) -> str:
     """Return the path of one of this app's pages, such as "task_change"."""
@@ -35,10 +42,9 @@ def admin_url(site: admin.AdminSite, name: str, *args: object) -> str:
 
 def view_permissions(request: HttpRequest, site: admin.AdminSite) -> dict[str, bool]:
     """Return whether the user may view each model on `site`. Templates know it as `can_view`."""
-    models = {"task": Task, "queue": Queue, "worker": WorkerProcess, "schedule": Schedule}
     return {
         name: site.is_registered(model) and site.get_model_admin(model).has_view_permission(request)
-        for name, model in models.items()
+        for name, model in _MODELS.items()
     }
 
 

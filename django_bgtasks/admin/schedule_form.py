@@ -162,7 +162,7 @@ class ScheduleForm(_ModelForm):
 
 
 def _read_argument(parameter: arguments.Parameter, raw: msgspec.Raw) -> object:
-    """Read one argument by its annotation, or by the codec if it is initial with the codec's tag."""
+    """Read one argument by its annotation, or by the codec if it has the codec's tag."""
     text = bytes(raw).decode()
     return codec.decode(text) if f'"{TAG}"' in text else parameter.from_json(text)
 

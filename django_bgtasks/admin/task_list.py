@@ -47,7 +47,7 @@ def get_context(request: HttpRequest, site: AdminSite) -> Context:
     page = listing.page(chosen, cursor=cursor, size=PAGE_SIZE, oldest_first=oldest_first)
     running_ids = [task.pk for task in page.tasks if task.status == Status.RUNNING]
     progress = Progress.objects.in_bulk(running_ids)
-    if page.stopped_early:
+    if page.stopped_early and page.next_cursor:
         last_searched = Task.objects.filter(pk=page.next_cursor).values_list(
             "created_at", flat=True
         )

@@ -4,7 +4,7 @@ Values are decoded with `fetch=False`, so showing a model instance runs no query
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,13 +13,15 @@ from django_bgtasks.codec import Placeholder
 from django_bgtasks.codec.secrets import MASK, looks_secret
 from django_bgtasks.codec.tags import PAYLOAD, TAG
 
+K = TypeVar("K")
+
 _MISSING = object()
 
 
 def mask(value: object, *, all_text: bool = False) -> object:
     """Mask each value with a secret-looking key at any depth, and with `all_text` any string."""
     if isinstance(value, dict):
-        return {key: MASK if looks_secret(key) else mask(item) for key, item in value.items()}
+        return _mask_dict(value)
     if isinstance(value, list | tuple | set | frozenset):
         return type(value)(mask(item, all_text=all_text) for item in value)
     if isinstance(value, Placeholder):
@@ -36,7 +38,7 @@ def mask_call(
         MASK if any(map(looks_secret, names)) else mask(value, all_text=not names)
         for names, value in zip(possible, args, strict=True)
     ]
-    return masked, mask(dict(kwargs))
+    return masked, _mask_dict(kwargs)
 
 
 def call(task_name: str, payload: str) -> tuple[list[object], dict[str, object]]:
@@ -94,6 +96,10 @@ def parameter_names(task_name: str, count: int) -> list[str | None]:
         return [None] * count
     possible = definition.possible_parameters(count, ())
     return [definition.parameter_name(i) if each else None for i, each in enumerate(possible)]
+
+
+def _mask_dict(items: Mapping[K, object]) -> dict[K, object]:
+    return {key: MASK if looks_secret(key) else mask(item) for key, item in items.items()}
 
 
 def _possible_names(task_name: str, count: int, keywords: Collection[str]) -> list[list[str]]:

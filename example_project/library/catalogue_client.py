@@ -1,4 +1,4 @@
-"""Calls to the catalogue service. They hold no retry loop: the queue does the retrying."""
+"""Calls the catalogue service. There is no retry loop here, because the queue retries."""
 
 import json
 from http.client import HTTPException

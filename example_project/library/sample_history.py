@@ -1,4 +1,4 @@
-"""A made-up week for the dashboard's charts. A real project never writes these rows itself."""
+"""Makes up a week of statistics for the charts. A real project never writes these rows."""
 
 import math
 import random
@@ -30,21 +30,21 @@ def periods():
 
 
 def tallies():
-    dice = random.Random(0)
+    rng = random.Random(0)
     for start, minutes in periods():
         time_of_day = 1 - 0.5 * math.cos(start.hour / 24 * math.tau)
         for task, queue_name, rate, seconds, retried in WORKLOAD:
-            runs = round(rate * minutes * time_of_day * dice.uniform(0.6, 1.4))
+            runs = round(rate * minutes * time_of_day * rng.uniform(0.6, 1.4))
             yield Tally(
                 start=start,
                 name=task.name,
                 queue_name=queue_name,
                 succeeded=runs,
-                retried=round(runs * retried * dice.expovariate(1)),
-                failed=round(runs * 0.002 * dice.expovariate(1)),
+                retried=round(runs * retried * rng.expovariate(1)),
+                failed=round(runs * 0.002 * rng.expovariate(1)),
                 run_seconds=runs * seconds,
-                longest_run=seconds * dice.uniform(1, 3),
-                wait_seconds=runs * seconds * dice.uniform(1, 8),
+                longest_run=seconds * rng.uniform(1, 3),
+                wait_seconds=runs * seconds * rng.uniform(1, 8),
             )
 
 

@@ -1,4 +1,4 @@
-"""Sample data and sample work, so that the dashboard has something to show from the start."""
+"""Creates sample data and tasks, so that the dashboard has something to show at once."""
 
 import itertools
 import random
@@ -36,13 +36,13 @@ def create_account(username, *, books):
         username=username, defaults={"email": f"{username}@example.com"}
     )
     if created:
-        dice = random.Random(username)
+        rng = random.Random(username)
         Book.objects.bulk_create(
             Book(
                 owner=user,
                 title=title,
-                genre=dice.choice(Genre.values),
-                pages=dice.randrange(60, 900),
+                genre=rng.choice(Genre.values),
+                pages=rng.randrange(60, 900),
             )
             for title in TITLES[:books]
         )
@@ -64,7 +64,7 @@ def create_data():
 
 @transaction.atomic
 def enqueue_work(user):
-    """Queue some of everything: quick and long work, work that waits, and work that fails."""
+    """Enqueue some of everything: quick and long work, work that waits, and work that fails."""
     export_library.using(ref=user, title="Library export").enqueue(user)
     start_summary(user)
     for branch in User.objects.filter(username__in=BRANCHES):
@@ -77,10 +77,10 @@ def enqueue_work(user):
         reminder = send_email.using(run_after=timedelta(hours=hours), title="Reminder")
         reminder.enqueue(user.email, "Your book is due")
 
-    # For an operator to repair, by correcting the address and retrying. The second waits for that.
+    # These fail until an operator corrects the address. The follow-up waits for the last one.
     for address in ("reader7.example.com", "reader8@example"):
-        doomed = send_email.using(title="Welcome email").enqueue(address, "Welcome")
-    send_email.using(depends_on=[doomed], title="Follow-up").enqueue(user.email, "Card delivered")
+        failing = send_email.using(title="Welcome email").enqueue(address, "Welcome")
+    send_email.using(depends_on=[failing], title="Follow-up").enqueue(user.email, "Card delivered")
 
     schedule_campaign("This week's books", runs=3, every=timedelta(seconds=30))
     Schedule.objects.get_or_create(

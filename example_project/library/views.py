@@ -1,4 +1,4 @@
-"""Each view enqueues, and answers at once. Read them beside the modules in tasks/."""
+"""Each view enqueues a task and responds at once. Read them beside the modules in tasks/."""
 
 import csv
 from datetime import timedelta

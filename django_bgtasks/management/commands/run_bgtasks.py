@@ -9,6 +9,7 @@ from django.core.management.base import BaseCommand, CommandError
 from django.db import OperationalError, connections
 
 from django_bgtasks import checks
+from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.management.database import missing_migrations
@@ -77,8 +78,8 @@ class Command(BaseCommand):
                 raise CommandError(error) from None
 
     def _check_database(self, config: Config) -> None:
-        db: Any = queue_connection()
-        if db.vendor == "sqlite" and db.is_in_memory_db():
+        db = queue_connection()
+        if dialect_of(db).is_in_memory(db):
             raise CommandError(
                 "Worker processes cannot share an in-memory SQLite database. Give it a file, "
                 "or in a test use django_bgtasks.testing.run_tasks()."

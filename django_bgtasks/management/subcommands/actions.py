@@ -77,8 +77,8 @@ class TaskAction(Subcommand):
     def _matching(self, flags: dict[str, str]) -> QuerySet[Task]:
         wanted = filters.read(flags, self.given.subcommand)
         if not set(wanted.statuses) <= set(self.statuses):
-            only = f"Only a task that is {_join_with_or(self.statuses)} can be {self.past_tense.lower()}."
-            raise failure(only, Exit.USAGE)
+            allowed, done = _join_with_or(self.statuses), self.past_tense.lower()
+            raise failure(f"Only a task that is {allowed} can be {done}.", Exit.USAGE)
         return listing.matching(replace(wanted, statuses=wanted.statuses or self.default_statuses))
 
     def _skipped(self, ids: list[int], tasks: QuerySet[Task]) -> dict[int, str | None]:

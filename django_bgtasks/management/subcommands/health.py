@@ -122,4 +122,5 @@ def stuck_tasks(tasks: QuerySet[Task]) -> list[TaskSummary]:
 
 
 def describe_stuck(task: TaskSummary) -> str:
-    return f"Stuck: {task.name} #{task.id} has made no progress for {formatting.duration(settings.STUCK_AFTER)}."
+    duration = formatting.duration(settings.STUCK_AFTER)
+    return f"Stuck: {task.name} #{task.id} has made no progress for {duration}."

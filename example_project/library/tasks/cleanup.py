@@ -1,4 +1,4 @@
-"""A task with a schedule declared in code, which a view can enqueue too."""
+"""Shows a task with a schedule declared in code, which a view can enqueue too."""
 
 from datetime import timedelta
 

@@ -1,4 +1,4 @@
-"""A long task that goes on where it stopped: after a failure, a kill or a deploy."""
+"""Shows a long task that resumes where it stopped after a failure, a kill or a deploy."""
 
 from django.contrib.auth.models import User
 
@@ -6,7 +6,7 @@ from django_bgtasks import background_task, current_task
 from example_project.library.catalogue_client import call
 
 
-# An attempt that got further than the last one starts the count of retries again, so five are
+# The count of retries is reset whenever an attempt gets further than the last, so five are
 # enough however often the service fails.
 @background_task(queue_name="exports", retries=5, backoff=0.5)
 def export_library(owner: User) -> str:

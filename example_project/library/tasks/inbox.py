@@ -1,4 +1,4 @@
-"""A poller that turns each CSV file dropped in a folder into a task."""
+"""Shows a poller that turns each CSV file dropped in a folder into a task."""
 
 import csv
 import io

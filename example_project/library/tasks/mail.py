@@ -1,4 +1,4 @@
-"""The simplest task there is, and a schedule that ends after a few runs."""
+"""Shows the simplest kind of task, and a schedule that ends after a few runs."""
 
 from datetime import timedelta
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""A limit for each account, kept across all workers."""
+"""Shows a concurrency limit for each account, which holds across all workers."""
 
 from decimal import Decimal
 
@@ -11,7 +11,7 @@ from example_project.library.catalogue_client import call
 from example_project.library.models import Book
 
 
-# The catalogue refuses an account's third call at once. Other accounts do not wait for this one.
+# The catalogue allows each account two calls at a time. Accounts do not wait for each other.
 @background_task(concurrency=2, limit_key="{account_id}", backoff=1)
 def update_price(account_id: int, book_id: int) -> Decimal:
     price = Decimal(call("GET", f"/accounts/{account_id}/prices/{book_id}"))

@@ -1,4 +1,4 @@
-"""Steady traffic for the demo's dashboard."""
+"""Generates steady traffic for the demo's dashboard."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""A model instance as an argument, progress for the person who waits, and a file at the end."""
+"""Shows a model instance as an argument, a progress bar, and a file to download at the end."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Fan-out and fan-in: a task for each genre, and one that waits for them all."""
+"""Shows fan-out and fan-in: a task for each genre, and one that waits for them all."""
 
 from django.contrib.auth.models import User
 from django.db import transaction

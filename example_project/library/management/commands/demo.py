@@ -109,6 +109,6 @@ class Command(BaseCommand):
         signal.signal(signal.SIGINT, terminate)
         terminate()
         if self.stopping:
-            self.stdout.write("Stopping. Unfinished tasks go on at the next start.")
+            self.stdout.write("Stopping. Unfinished tasks resume at the next start.")
         for child in self.children:
             child.wait()
