@@ -49,7 +49,7 @@ class ScheduleForm(_ModelForm):
     kwargs = _optional(
         _("Keyword arguments"),
         _JSON_INPUT,
-        _('A JSON object, such as {"user_id": 7}. Asterisks stand for a hidden value.'),
+        _('A JSON object, such as {"user_id": 7}. Leave asterisks to keep a hidden value.'),
     )
     options = _optional(
         _("Options"), _JSON_INPUT, _('Options of using() as JSON, such as {"priority": "high"}.')

@@ -141,14 +141,14 @@ class ScheduleAdmin(_ModelAdmin):
         form = ScheduleForm({name: request.POST.get(name, "") for name in TIMING_FIELDS})
         context: Context = {"errors": [e for n in TIMING_FIELDS for e in form.errors.get(n, ())]}
         if not context["errors"]:
-            schedule = Schedule(**{name: form.cleaned_data[name] for name in TIMING_FIELDS})
-            ticks = schedule.timetable.from_tick(
-                schedule.at or schedule.timetable.next_after(clock.now())
-            )
-            runs = islice(ticks, min(schedule.max_runs or _MAX_NEXT_RUNS, _MAX_NEXT_RUNS))
-            context = _next_runs_context(
-                schedule, [run.astimezone(ZoneInfo(schedule.timezone)) for run in runs]
-            )
+            schedule = form.instance
+            for name in TIMING_FIELDS:
+                setattr(schedule, name, form.cleaned_data[name])
+            timetable = schedule.timetable
+            ticks = timetable.from_tick(schedule.at or timetable.next_after(clock.now()))
+            count = min(schedule.max_runs or _MAX_NEXT_RUNS, _MAX_NEXT_RUNS)
+            runs = [tick.astimezone(ZoneInfo(schedule.timezone)) for tick in islice(ticks, count)]
+            context = _next_runs_context(schedule, runs)
         return TemplateResponse(request, "admin/django_bgtasks/parts/next_runs.html", context)
 
     def action_view(self, request: HttpRequest, pk: int) -> HttpResponse:
