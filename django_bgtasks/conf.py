@@ -1,23 +1,22 @@
-"""The `BGTASKS` setting: its defaults, and the rule for each key."""
+"""Declares the keys of the `BGTASKS` setting, and reads them lazily."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 
-from django_bgtasks import options
+from django_bgtasks import options, validators
 from django_bgtasks.exceptions import InvalidOption
-from django_bgtasks.options import Rule, optional, positive_seconds, whole_number
+from django_bgtasks.options import Option
 from django_bgtasks.scheduling.durations import to_seconds
-
-DAY = 86400
+from django_bgtasks.validators import flag, optional, positive_seconds, whole_number
 
 
 def _alias(value: object, what: str) -> object:
     if not isinstance(value, str) or value not in django_settings.DATABASES:
-        hint = options.suggest(value, django_settings.DATABASES)
+        hint = validators.suggest(value, django_settings.DATABASES)
         raise ValueError(f"{what} is {value!r}, which is not an alias in DATABASES. {hint}")
     return value
 
@@ -46,13 +45,13 @@ def _queue_weights(value: object, what: str) -> dict[str, int]:
     if isinstance(value, str):
         value = [item for item in value.split(",") if item.strip()]
     if isinstance(value, list | tuple):
-        pairs = [_weighted(options.text(1000)(item, what), what) for item in value]
+        pairs = [_weighted(validators.text(1000)(item, what), what) for item in value]
     elif isinstance(value, Mapping):
         pairs = list(value.items())
     else:
         raise TypeError(f'{what} must look like "critical:3,default:1", not {value!r}.')
     weights = {
-        options.queue_name(name, what): _weight(weight, f"the weight of {name!r} in {what}")
+        validators.queue_name(name, what): _weight(weight, f"the weight of {name!r} in {what}")
         for name, weight in pairs
     }
     if not pairs or len(weights) < len(pairs):
@@ -74,87 +73,64 @@ def _prefetch(value: object, what: str) -> int | str:
         return "auto"
     if isinstance(value, str) and value.strip().isdecimal():
         value = int(value)
-    count: int = whole_number(1, 100_000)(value, f'{what}, unless it is "auto",')
-    return count
+    return whole_number(1, 100_000)(value, f'{what}, unless it is "auto",')
 
 
-_dotted_paths = options.list_of(options.task_name)
-_decorator = options.DECORATOR
-
-KEYS: dict[str, tuple[Any, Rule]] = {
-    "DATABASE": (None, optional(_alias)),
-    "DIRECT_DATABASE": (None, optional(_alias)),
-    "IMPORTS": ((), _dotted_paths),
-    "MIDDLEWARE": ((), _dotted_paths),
-    "SCHEDULES": ({}, _mapping),
-    "MAX_PAYLOAD": (1024 * 1024, whole_number(1)),
-    "NOTIFY": (True, options.flag),
-    "METRICS_TOKEN": (None, optional(_secret)),
-    # Defaults of the decorator's options.
-    "QUEUE_NAME": ("default", _decorator["queue_name"]),
-    "PRIORITY": (0, _decorator["priority"]),
-    "RETRIES": (3, _decorator["retries"]),
-    "BACKOFF": (30, _decorator["backoff"]),
-    "RETRY_ON": ((Exception,), _decorator["retry_on"]),
-    "RETRY_ON_FALSE": (False, _decorator["retry_on_false"]),
-    "TIMEOUT": (None, _decorator["timeout"]),
-    "KEEP": (7 * DAY, _decorator["keep"]),
-    "KEEP_FAILED": (None, optional(to_seconds)),
-    # Defaults of the worker's flags.
-    "QUEUES": (None, optional(_queue_weights)),
-    "PROCESSES": (1, whole_number(1, 1000)),
-    "THREADS": (8, whole_number(1, 1000)),
-    "ASYNC_TASKS": (100, whole_number(1, 10_000)),
-    "PREFETCH": ("auto", _prefetch),
-    "GRACE": (25, to_seconds),
-    "MAX_TASKS": (None, optional(whole_number(1))),
-    "MAX_MEMORY": (None, optional(whole_number(1))),
-    "PIDFILE": (None, optional(_path)),
-    "LOGFILE": (None, optional(_path)),
-    "BURST": (False, options.flag),
-    "RELOAD": (False, options.flag),
-    # Timing.
-    "IDLE_SLEEP": (0.1, positive_seconds),
-    "MAX_IDLE_SLEEP": (1, positive_seconds),
-    "DEAD_AFTER": (15, positive_seconds),
-    "RECOVERY_DELAY": (0, to_seconds),
-    "STUCK_AFTER": (600, positive_seconds),
-    "UNKNOWN_AFTER": (3600, to_seconds),
-}
-RULES = {key: rule for key, (_, rule) in KEYS.items()}
+_dotted_paths = validators.list_of(validators.task_name)
 
 
 class Settings:
-    """Reads each key once, on first use. Durations come out in seconds."""
+    """The validated settings. Each is read once, on first use, and durations come out in seconds.
 
-    DATABASE: str | None
-    DIRECT_DATABASE: str | None
-    IMPORTS: tuple[str, ...]
-    MIDDLEWARE: tuple[str, ...]
-    SCHEDULES: Mapping[str, Any]
-    MAX_PAYLOAD: int
-    NOTIFY: bool
-    METRICS_TOKEN: str | None
-    KEEP: float
-    KEEP_FAILED: float | None
-    IDLE_SLEEP: float
-    MAX_IDLE_SLEEP: float
-    DEAD_AFTER: float
-    RECOVERY_DELAY: float
-    STUCK_AFTER: float
-    UNKNOWN_AFTER: float
+    The settings that give a task option its default are declared with that option, in `options`.
+    """
 
-    def __getattr__(self, key: str) -> Any:
-        if key not in KEYS:
+    DATABASE: Annotated[str | None, Option(optional(_alias))]
+    DIRECT_DATABASE: Annotated[str | None, Option(optional(_alias))]
+    IMPORTS: Annotated[tuple[str, ...], Option(_dotted_paths, default=())]
+    MIDDLEWARE: Annotated[tuple[str, ...], Option(_dotted_paths, default=())]
+    SCHEDULES: Annotated[Mapping[str, Any], Option(_mapping, default={})]
+    MAX_PAYLOAD: Annotated[int, Option(whole_number(1), default=1024 * 1024)]
+    NOTIFY: Annotated[bool, Option(flag, default=True)]
+    METRICS_TOKEN: Annotated[str | None, Option(optional(_secret))]
+    KEEP_FAILED: Annotated[float | None, Option(optional(to_seconds))]
+
+    # The defaults of the worker's flags.
+    QUEUES: Annotated[dict[str, int] | None, Option(optional(_queue_weights))]
+    PROCESSES: Annotated[int, Option(whole_number(1, 1000), default=1)]
+    THREADS: Annotated[int, Option(whole_number(1, 1000), default=8)]
+    ASYNC_TASKS: Annotated[int, Option(whole_number(1, 10_000), default=100)]
+    PREFETCH: Annotated[int | Literal["auto"], Option(_prefetch, default="auto")]
+    GRACE: Annotated[float, Option(to_seconds, default=25)]
+    MAX_TASKS: Annotated[int | None, Option(optional(whole_number(1)))]
+    MAX_MEMORY: Annotated[int | None, Option(optional(whole_number(1)))]
+    PIDFILE: Annotated[str | None, Option(optional(_path))]
+    LOGFILE: Annotated[str | None, Option(optional(_path))]
+    BURST: Annotated[bool, Option(flag, default=False)]
+    RELOAD: Annotated[bool, Option(flag, default=False)]
+
+    # Timing.
+    IDLE_SLEEP: Annotated[float, Option(positive_seconds, default=0.1)]
+    MAX_IDLE_SLEEP: Annotated[float, Option(positive_seconds, default=1)]
+    DEAD_AFTER: Annotated[float, Option(positive_seconds, default=15)]
+    RECOVERY_DELAY: Annotated[float, Option(to_seconds, default=0)]
+    STUCK_AFTER: Annotated[float, Option(positive_seconds, default=600)]
+    UNKNOWN_AFTER: Annotated[float, Option(to_seconds, default=3600)]
+
+    def __getattr__(self, key: str) -> object:
+        if key not in RULES:
             raise AttributeError(key)
-        value = getattr(django_settings, "BGTASKS", {}).get(key, KEYS[key][0])
+        value = getattr(django_settings, "BGTASKS", {}).get(key, RULES[key].default)
         try:
-            self.__dict__.update(options.clean({key: value}, RULES, "BGTASKS"))
+            self.__dict__.update(validators.clean({key: value}, RULES, "BGTASKS"))
         except InvalidOption as error:
             raise ImproperlyConfigured(error) from None
         return self.__dict__[key]
 
 
+RULES = options.declared_in(Settings, Option) | {
+    name.upper(): option for name, option in options.DECORATOR.items() if option.setting
+}
 settings = Settings()
 
 _resets: list[Callable[[], object]] = [settings.__dict__.clear]

@@ -1,91 +1,97 @@
-"""The functions that a worker may run, by name. Nothing else ever runs."""
+"""Keeps the registered tasks by name. A worker runs no function that is not in here."""
 
-import inspect
 import sys
+from dataclasses import dataclass
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import django
+from django.apps import apps
 from django.conf import settings as django_settings
 from django.urls import get_resolver
 from django.utils.module_loading import autodiscover_modules
 
-from django_bgtasks import conf, options
+from django_bgtasks import conf, validators
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
 
 if TYPE_CHECKING:
     from django_bgtasks.task.definition import Definition
 
-# Holds former names too.
+# Each task is here under its aliases too.
 by_name: dict[str, "Definition"] = {}
-# Those that no decorator above `@background_task` has been looked for yet.
-_unchecked: set["Definition"] = set()
 
 
-def register(definition: "Definition") -> None:
-    """Give a task its names, or raise `InvalidOption` if another function has one of them."""
-    names = (definition.name, *definition.declared.get("aliases", ()))
-    holders = {name: by_name[name] for name in names if name in by_name}
-    for name, holder in holders.items():
-        if not _may_replace(holder, definition):
-            raise _clash(name, holder, definition)
-    for holder in holders.values():
-        # After a reload, a call through the old object rightly runs the new code.
-        if holder.origin.importing is None and holder.original != definition.original:
-            holder.displaced_by = definition
-            vars(holder).pop("resolved", None)
-    by_name.update(dict.fromkeys(names, definition))
-    _unchecked.add(definition)
+@dataclass
+class _Origin:
+    """Says when a task was declared, which tells a reload from a second function of that name."""
+
+    # The function's module and the one that was being imported. A reload makes a new spec.
+    specs: list[ModuleSpec]
+    # False in a test or a shell, where the same declaration may well run twice.
+    at_startup: bool
+
+    def reloaded(self) -> list[str]:
+        """Return the names of those modules that have been reloaded or removed since."""
+        return [spec.name for spec in self.specs if _spec(spec.name) is not spec]
 
 
-def check_current(definition: "Definition") -> None:
-    """Refuse a task whose calls a worker would run differently from a plain call."""
-    if definition.displaced_by is not None:
-        raise _clash(definition.name, definition, definition.displaced_by)
-    _check_on_top(definition)
+_origins: WeakKeyDictionary["Definition", _Origin] = WeakKeyDictionary()
 
 
-def _may_replace(old: "Definition", new: "Definition") -> bool:
-    """Whether `new` is the same declaration again, as when its module or its test runs again."""
+def register(new: "Definition") -> None:
+    """Register a task, or raise `InvalidOption` if another function has one of its names."""
+    names = (new.name, *new.declared.get("aliases", ()))
+    importing = _importing()
+    specs = [spec for spec in (_spec(new.module), importing) if spec]
+    _origins[new] = _Origin(specs, at_startup=importing is not None or not apps.ready)
+    for name in names:
+        if name in by_name:
+            _replace(by_name[name], new, name)
+    by_name.update(dict.fromkeys(names, new))
+
+
+def _replace(old: "Definition", new: "Definition", name: str) -> None:
+    """Let `new` have the name if it is the same declaration run again, and refuse otherwise."""
+    before, now = _origins[old], _origins[new]
+    if (reloaded := before.reloaded()) and old.module == new.module:
+        # A call through the old task rightly runs the new code.
+        now.specs += filter(None, map(_spec, reloaded))
+        now.at_startup |= before.at_startup
+        return
     if old.original == new.original and old.declared == new.declared:
-        return True
-    if old.origin.run is new.origin.run or old.origin.importing != new.origin.importing:
-        return False
-    return new.origin.importing is not None or old.path == new.path
-
-
-def _clash(name: str, first: "Definition", second: "Definition") -> InvalidOption:
-    return InvalidOption(
-        f"{first.path} (at {first.origin.place}) and {second.path} (at {second.origin.place}) are "
-        f"both called {name!r}, so a worker could not tell them apart. Give each a name of its "
-        'own, with @background_task(name="...").',
-        "name",
+        return
+    clash = (
+        f"{_describe(old)} and {_describe(new)} are both called {name!r}, so a worker could not "
+        'tell them apart. Give each a name of its own, with @background_task(name="...").'
     )
+    if not reloaded and (before.at_startup or now.at_startup or old.path != new.path):
+        raise InvalidOption(clash, "name")
+    if old.original != new.original:
+        old.retire(clash)
 
 
-def _check_on_top(definition: "Definition") -> None:
-    """Look once, as a test may later wrap a task on purpose."""
-    if definition in _unchecked:
-        namespace = vars(sys.modules.get(definition.module, object))
-        if is_wrapped(definition.task, namespace.get(definition.qualname)):
-            raise below_a_decorator(definition)
-        _unchecked.discard(definition)
+def _describe(definition: "Definition") -> str:
+    others = [spec.name for spec in _origins[definition].specs if spec.name != definition.module]
+    made_by = f", declared by {others[0]}" if others else ""
+    return f"{definition.path} (at {definition.location}{made_by})"
 
 
-def is_wrapped(task: object, value: object) -> bool:
-    """Whether `value` is what a decorator above `@background_task` made of `task`."""
-    # Asking a lazy object or a mock for the attribute would run its code.
-    while value is not task and inspect.getattr_static(value, "__wrapped__", None) is not None:
-        if (value := value.__wrapped__) is task:  # type: ignore[attr-defined]
-            return True
-    return False
+def _spec(module: str) -> ModuleSpec | None:
+    return getattr(sys.modules.get(module), "__spec__", None)
 
 
-def below_a_decorator(definition: "Definition") -> InvalidOption:
-    return InvalidOption(
-        f"{definition.path} has a decorator above @background_task, which a worker would skip. "
-        "Put @background_task on top."
-    )
+def _importing() -> ModuleSpec | None:
+    """Return the spec of the innermost module that is being imported, if any is."""
+    for module in reversed(list(sys.modules.values())):
+        # Reading an attribute of any other kind of module might load it.
+        spec = getattr(module, "__spec__", None) if type(module) is ModuleType else None
+        # No public name tells this. Django's `import_string` reads the same private one.
+        if getattr(spec, "_initializing", False):
+            return spec
+    return None
 
 
 def discover() -> None:
@@ -100,25 +106,28 @@ def discover() -> None:
         for backend in import_module("django.tasks").task_backends.all():
             if hasattr(backend, "adopt_tasks"):
                 backend.adopt_tasks()
-    for definition in _unchecked.intersection(by_name.values()):
-        _check_on_top(definition)
+    for definition in list(by_name.values()):
+        definition.finish_declaring()
 
 
 def lookup(name: str) -> "Definition | None":
     """Return the task called `name`, importing the project's tasks if need be."""
     if name not in by_name:
         discover()
-    return by_name.get(name)
+    if (definition := by_name.get(name)) is not None:
+        definition.finish_declaring()
+    return definition
 
 
 def find(name: str) -> "Definition":
-    """As `lookup`, but raise `UnknownTask` if there is none."""
+    """Return the task called `name`, or raise `UnknownTask`."""
     if (definition := lookup(name)) is None:
-        raise UnknownTask(f"No task is called {name!r:.200}. {options.suggest(name, by_name)}")
+        raise UnknownTask(f"No task is called {name!r:.200}. {validators.suggest(name, by_name)}")
     return definition
 
 
 def unknown_advice(name: str) -> str:
+    """Return the error message for a task whose name no worker knows."""
     return (
         f"No running worker knows a task called {name!r}. If it was renamed, add this name to "
         "its `aliases`. If its module is never imported, list that in BGTASKS['IMPORTS']."
@@ -132,7 +141,7 @@ def definitions() -> list["Definition"]:
 
 def _forget_settings() -> None:
     for definition in by_name.values():
-        vars(definition).pop("resolved", None)
+        definition.forget_resolved()
 
 
 conf.on_change(_forget_settings)

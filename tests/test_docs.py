@@ -174,6 +174,11 @@ def own_flags(command):
     return set(flags_and_subcommands(parser_of(command))) - set(djangos)
 
 
+def option_flags():
+    """Each option of `using()` is a flag and an API field. Only the page on tasks lists them."""
+    return {f"--{name.replace('_', '-')}" for name in options.USING}
+
+
 def extras():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     return project["optional-dependencies"]
@@ -193,7 +198,7 @@ def signal_names():
 
 REFERENCE = {
     "readme": extras,
-    "settings": lambda: conf.KEYS,
+    "settings": lambda: conf.RULES,
     "tasks": lambda: [*options.DECORATOR, *options.USING, *Status.values],
     "long-tasks": lambda: public(TaskContext),
     "schedules": lambda: [*timetable.RULES, *ScheduleStatus.values],
@@ -203,8 +208,8 @@ REFERENCE = {
     "middleware": lambda: public(Middleware),
     "monitoring": signal_names,
     "worker": lambda: own_flags("run_bgtasks"),
-    "command-line": lambda: own_flags("bgtasks"),
-    "rest-api": lambda: [*options.USING, *filters.FILTERS, *timetable.RULES],
+    "command-line": lambda: own_flags("bgtasks") - option_flags(),
+    "rest-api": lambda: [*filters.FILTERS, *timetable.RULES],
 }
 
 

@@ -29,7 +29,7 @@ LAYERS = {
     "rows": "models migrations",
     "databases": "db",
     "no database, no threads": """
-        codec conf exceptions middleware options registry scheduling signals status
+        codec conf exceptions middleware options registry scheduling signals status validators
     """,
 }
 # The only way back up: a model's method may import the store.

@@ -1,7 +1,7 @@
 """The base of every view. Of the project's REST settings, only logins and throttles apply."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from django.core.exceptions import ValidationError as DjangoValidationError
@@ -17,7 +17,7 @@ from rest_framework.views import exception_handler
 from rest_framework.viewsets import GenericViewSet
 
 from django_bgtasks.api import parsers
-from django_bgtasks.api.fields import by_field, refusal
+from django_bgtasks.api.fields import bad_request, by_field
 from django_bgtasks.conf import settings
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.presentation import filters
@@ -56,7 +56,7 @@ class BaseViewSet(GenericViewSet[Any]):
         return [each() for each in classes]
 
     def initial(self, request: Request, *args: object, **kwargs: object) -> None:
-        # The size comes before the login, whose CSRF check reads the body.
+        # Check the size before the login, whose CSRF check reads the body.
         size = filters.number(str(request.META.get("CONTENT_LENGTH", "")))
         # This leaves room for JSON's spaces and escapes, and for the fields beside the arguments.
         limit = 3 * settings.MAX_PAYLOAD + 100_000
@@ -90,18 +90,20 @@ class BaseViewSet(GenericViewSet[Any]):
         user = self.request.user
         return hasattr(user, "has_perm") and any(map(user.has_perm, names))
 
-    def get_exception_handler(self) -> Any:
+    def get_exception_handler(self) -> Callable[..., Response | None]:
         return _exception_handler
 
-    def finalize_response(self, request: Request, response: Response, *args: Any, **kw: Any) -> Any:
+    def finalize_response(
+        self, request: Request, response: Response, *args: object, **kwargs: object
+    ) -> Response:
         # A site-wide cache does not know that answers differ by token.
         patch_cache_control(response, private=True, no_cache=True)
-        return super().finalize_response(request, response, *args, **kw)
+        return super().finalize_response(request, response, *args, **kwargs)
 
 
 def _exception_handler(error: Exception, context: dict[str, object]) -> Response | None:
     if isinstance(error, InvalidOption | DjangoValidationError):
-        error = refusal(by_field(error))
+        error = bad_request(by_field(error))
     elif isinstance(error, DataError):
         # Such as a NUL character in the user name of a login.
         error = exceptions.ParseError("The request holds a value that the database cannot take.")

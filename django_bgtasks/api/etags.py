@@ -1,5 +1,6 @@
-"""An ETag has two digests: of the fields that people edit, and of those that change on their own.
+"""Makes and checks ETags.
 
+An ETag has two digests: of the fields that people edit, and of those that change on their own.
 `If-Match` compares only the first. Otherwise a task that reports progress, or a schedule that
 runs every second, could never be changed with it.
 """
@@ -17,9 +18,9 @@ VOLATILE = {"progress", "next_run_at", "run_count", "last_run_at", "last_task_id
 VOLATILE |= {"skip_count", "last_skipped_at"}
 
 
-def of(record: msgspec.Struct, payload: str) -> str:
-    """Return a record's ETag. With the unmasked `payload`, a new secret counts as an edit too."""
-    fields = msgspec.structs.asdict(record)
+def of(data: msgspec.Struct, payload: str) -> str:
+    """Return the ETag of a task or a schedule. With the unmasked `payload`, a new secret counts as an edit too."""
+    fields = msgspec.structs.asdict(data)
     volatile = [fields.pop(name) for name in list(fields) if name in VOLATILE]
     return f'"{_digest([fields, payload])}-{_digest(volatile)}"'
 
@@ -31,12 +32,12 @@ def check(request: Request, etag: str) -> None:
         raise HTTPError(412, "It has changed since that ETag. Fetch it again.")
 
 
-def respond(request: Request, record: msgspec.Struct, etag: str) -> Response:
-    """Answer with the record, or with a 304 if the caller has it already."""
+def respond(request: Request, data: msgspec.Struct, etag: str) -> Response:
+    """Answer with `data`, or with a 304 if the caller has it already."""
     known = parse_etags(request.headers.get("If-None-Match", ""))
     if request.method in ("GET", "HEAD") and {etag, f"W/{etag}", "*"}.intersection(known):
         return Response(status=304, headers={"ETag": etag})
-    return Response(record, headers={"ETag": etag})
+    return Response(data, headers={"ETag": etag})
 
 
 def _edited(tag: str) -> str:

@@ -1,30 +1,37 @@
-"""The field and serializer classes that the API's serializers are made of."""
+"""Has the parts of the API's serializers: base classes, and validators for single fields."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
+import msgspec
 from django.core.exceptions import ValidationError as DjangoValidationError
 from drf_spectacular.utils import extend_schema_field
 from rest_framework.fields import Field, SkipField, empty
 from rest_framework.serializers import Serializer, ValidationError
 
-from django_bgtasks import options
+from django_bgtasks import options, registry, validators
 from django_bgtasks.exceptions import InvalidOption
+from django_bgtasks.presentation import arguments, filters
+from django_bgtasks.scheduling import timetable
+from django_bgtasks.task.definition import Definition
 
 Values = dict[str, Any]
 Errors = dict[str, list[str]]
 
 
-class RuleField(Field[Any, Any, Any, Any]):
-    """A field that is checked by the same rule as in Python code and on the command line.
+class ValidatedField(Field[object, object, object, object]):
+    """A field that is checked by the same validator as in Python code and on the command line.
 
     `types` names its JSON types for the OpenAPI schema, and `schema` adds other keywords.
     """
 
-    def __init__(self, rule: options.Rule, types: str, help_text: str, **schema: Any) -> None:
+    def __init__(
+        self, validator: validators.Validator, types: str, help_text: str, **schema: Any
+    ) -> None:
         required, default = schema.pop("required", False), schema.pop("default", empty)
         super().__init__(help_text=help_text, required=required, default=default)
-        self.rule = rule
+        self.validator = validator
         schema["type"] = types.split() if " " in types else types
         extend_schema_field(schema)(self)  # type: ignore[type-var]
 
@@ -32,7 +39,8 @@ class RuleField(Field[Any, Any, Any, Any]):
         if data is empty:
             return super().run_validation(data)
         try:
-            return self.rule(data, str(self.field_name))  # It also decides what null means.
+            # The validator also decides what null means.
+            return self.validator(data, str(self.field_name))
         except (TypeError, ValueError) as error:
             raise ValidationError(str(error)) from None
 
@@ -51,7 +59,7 @@ class StrictSerializer(Serializer[Any]):
         values, errors, known = {}, {}, [*self.fields, *self.ignored]
         # Each suggestion takes a while, and a body may hold many thousands of names.
         for name in [name for name in data if name not in known][:50]:
-            hint = options.suggest(name, known) if known else "This list takes none."
+            hint = validators.suggest(name, known) if known else "This list takes none."
             errors[name] = [f"There is no such {self.noun}. {hint}"]
         for name, field in self.fields.items():
             try:
@@ -62,7 +70,7 @@ class StrictSerializer(Serializer[Any]):
                 pass
         self.check_together(values, errors)
         if errors:
-            raise refusal(errors)
+            raise bad_request(errors)
         return values
 
     def check_together(self, values: Values, errors: Errors) -> None:
@@ -94,6 +102,61 @@ def by_field(error: InvalidOption | DjangoValidationError) -> Errors:
     return error.message_dict if hasattr(error, "error_dict") else {"__all__": error.messages}
 
 
-def refusal(errors: Errors) -> ValidationError:
-    # Names and messages quote the input, which may be long.
+def bad_request(errors: Errors) -> ValidationError:
+    """Return the error for a 400. Its names and messages quote the input, so they are cut short."""
     return ValidationError({name[:100]: [text[:1000] for text in errors[name]] for name in errors})
+
+
+def page_size(value: object, what: str) -> object:
+    return validators.whole_number(1, 1000)(filters.number(value), what)
+
+
+def marked_tasks() -> dict[str, Definition]:
+    """Return the tasks that are marked `api=True`, by name."""
+    registry.discover()
+    return {each.name: each for each in registry.definitions() if each.declared.get("api")}
+
+
+def marked_task(value: object, what: str) -> Definition:
+    """Find a task by name. One without `api=True` gets the same answer as an unknown one."""
+    definition = registry.lookup(name := validators.task_name(value, what))
+    if definition is None or not definition.declared.get("api"):
+        hint = validators.suggest(name, marked_tasks())
+        raise ValueError(f"No task marked api=True is called {name!r}. {hint}")
+    return definition
+
+
+def option(value: object, name: str) -> object:
+    """Read one option of `using()`."""
+    # "{book.owner.email}" would copy data that the caller cannot see into a key.
+    if name in ("unique", "limit_key") and re.search(r"\{[^{}:]*\.", str(value)):
+        raise ValueError(f"{name} may name parameters, but not their attributes.")
+    if name == "depends_on" and isinstance(value, dict):
+        raise ValueError("depends_on must be a list of task ids.")
+    if value is None or name not in options.USING:
+        return value
+    return options.USING[name](filters.using_options({name: value})[name], name)
+
+
+def without_nulls(using: Mapping[str, object]) -> dict[str, object]:
+    """Drop the options that are null, which leaves their defaults. A null timeout lifts it."""
+    return {name: value for name, value in using.items() if value is not None or name == "timeout"}
+
+
+def argument_texts(text: msgspec.Raw, name: str) -> object:
+    """Split `args` or `kwargs` into the JSON text of each argument."""
+    return arguments.load(text, list[msgspec.Raw] if name == "args" else dict[str, msgspec.Raw])
+
+
+def task_status(value: object, what: str) -> str:
+    try:
+        [status] = filters.statuses(value if isinstance(value, str) else "", what)
+    except ValueError:
+        raise ValueError('Send "cancelled" to cancel, or "ready" to retry.') from None
+    return status
+
+
+def schedule_field(value: object, name: str) -> object:
+    if name == "options" and isinstance(value, dict):
+        value = without_nulls({key: option(each, key) for key, each in value.items()})
+    return timetable.clean_field(name, filters.number(value) if name == "max_runs" else value)

@@ -9,7 +9,7 @@ from rest_framework.pagination import Cursor, CursorPagination
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.presentation import filters
 from django_bgtasks.store.reports import sorting
 
@@ -32,9 +32,9 @@ class Pagination(CursorPagination):
         with suppress(NotFound):
             if (cursor := super().decode_cursor(request)) and not cursor.reverse:
                 match = re.fullmatch(self.position_pattern, str(cursor.position))
-                if match and int(match[1]) <= options.LARGEST_ID:
+                if match and int(match[1]) <= validators.LARGEST_ID:
                     return cursor
-        raise ValidationError({"cursor": ["This is no cursor for this list. Follow `next`."]})
+        raise ValidationError({"cursor": ["This is not a cursor of this list. Follow `next`."]})
 
     def get_paginated_response(self, data: object) -> Response:
         return Response({"results": data, "next": self.get_next_link()})
@@ -44,7 +44,7 @@ class Pagination(CursorPagination):
         fields = {"results": schema, "next": {"type": ["string", "null"], "description": advice}}
         return {"type": "object", "properties": fields, "required": [*fields]}
 
-    def get_schema_operation_parameters(self, view: object) -> list[Any]:
+    def get_schema_operation_parameters(self, view: object) -> list[object]:
         return []  # The view's query serializer describes them.
 
 

@@ -37,7 +37,7 @@ def parsed(value: object, name: str) -> object:
 
 
 class JSONRenderer(renderers.JSONRenderer):
-    """Renders with msgspec, which knows the structs of `records`."""
+    """Renders with msgspec, which knows the structs of `presentation.serializers`."""
 
     def render(self, data: object, *args: object, **kwargs: object) -> bytes:
         return b"" if data is None else msgspec.json.encode(data, enc_hook=str)

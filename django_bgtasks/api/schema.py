@@ -15,7 +15,7 @@ from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.settings import SPECTACULAR_DEFAULTS, patched_settings
 from drf_spectacular.utils import OpenApiParameter, OpenApiResponse
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.api import task_schemas
 from django_bgtasks.api.base import BaseViewSet
 from django_bgtasks.api.task_schemas import REF_TEMPLATE, Schema, ref
@@ -31,7 +31,7 @@ _ACTIONS = {
     "destroy": ("delete_{}", 204, [404, 409, 412]),
 }
 _SUMMARIES = {"create_task": "Enqueue a task", "change_task": "Cancel or retry"}
-_RECORDS = [
+_RESPONSES = [
     serializers.TaskSummary,
     serializers.TaskDetail,
     serializers.Schedule,
@@ -64,7 +64,7 @@ _settings_lock = Lock()
 
 
 class ResourceSchema(AutoSchema):
-    """Tells drf-spectacular what it cannot infer: records, errors, ETags and permissions."""
+    """Tells drf-spectacular what it cannot infer: responses, errors, ETags and permissions."""
 
     view: Any
 
@@ -86,16 +86,16 @@ class ResourceSchema(AutoSchema):
             return []
         etag = OpenApiParameter("ETag", str, "header", response=[200, 201])
         condition = "If-None-Match" if self.method == "GET" else "If-Match"
-        ids = {"type": "integer", "minimum": 1, "maximum": options.LARGEST_ID}
+        ids = {"type": "integer", "minimum": 1, "maximum": validators.LARGEST_ID}
         of_row = [OpenApiParameter("id", ids, "path"), OpenApiParameter(condition, str, "header")]
         return [etag, *of_row] if self.view.detail else [etag]
 
     def get_response_serializers(self) -> Any:
         _, success, others = _ACTIONS[self.view.action]
-        record = self.view.basename.capitalize()
-        if record == "Task":
-            record += "Summary" if self.view.action == "list" else "Detail"
-        bodies = {success: ref(record), 204: None, 304: None, 400: ref("BadInput")}
+        response = self.view.basename.capitalize()
+        if response == "Task":
+            response += "Summary" if self.view.action == "list" else "Detail"
+        bodies = {success: ref(response), 204: None, 304: None, 400: ref("BadInput")}
         return {
             status: OpenApiResponse(bodies.get(status, ref("Problem")), HTTPStatus(status).phrase)
             for status in sorted([success, *others, 400, 401, 403, 429, 503])
@@ -106,7 +106,7 @@ def document(patterns: Sequence[URLPattern], prefix: str) -> Schema:
     """Return the document of `patterns`, which are served under the path `prefix`."""
     logins = tuple(map(type, BaseViewSet().get_authenticators()))
     result = deepcopy(_generate(tuple(patterns), logins))
-    _, schemas = msgspec.json.schema_components(_RECORDS, ref_template=REF_TEMPLATE)
+    _, schemas = msgspec.json.schema_components(_RESPONSES, ref_template=REF_TEMPLATE)
     result["components"]["schemas"] |= schemas | _ERRORS
     task_schemas.add_to(result)
     return result | {"paths": {prefix + path: each for path, each in result["paths"].items()}}

@@ -1,4 +1,4 @@
-"""The serializers that read request bodies and query strings. Responses come from `records`."""
+"""Reads request bodies and query strings. Responses come from `presentation.serializers`."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,9 +8,15 @@ import msgspec
 from django.core.exceptions import ValidationError as DjangoValidationError
 from django.db import IntegrityError
 
-from django_bgtasks import codec, options
-from django_bgtasks.api import fields, rules
-from django_bgtasks.api.fields import Errors, QuerySerializer, RuleField, StrictSerializer, Values
+from django_bgtasks import codec, options, validators
+from django_bgtasks.api import fields
+from django_bgtasks.api.fields import (
+    Errors,
+    QuerySerializer,
+    StrictSerializer,
+    ValidatedField,
+    Values,
+)
 from django_bgtasks.api.parsers import parsed
 from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.exceptions import InvalidOption, Undecodable, Unstorable
@@ -27,23 +33,18 @@ _TIME = "ISO 8601, in the project's zone if it has no offset."
 _NAME_TAKEN = "Another schedule has this name."
 
 
-def _choice(choices: Sequence[str], help_text: str, **more: Any) -> RuleField:
-    """Return a field that takes one of `choices`, in any case."""
-
-    def rule(value: object, what: str) -> str:
-        if (word := str(value).strip().lower()) not in choices:
-            raise ValueError(f"{what} must be one of: {', '.join(choices)}.")
-        return word
-
-    return RuleField(rule, "string", help_text, enum=choices, **more)
+def _choice(choices: Sequence[str], help_text: str, **more: Any) -> ValidatedField:
+    return ValidatedField(validators.one_of(*choices), "string", help_text, enum=choices, **more)
 
 
 class PageQuerySerializer(QuerySerializer):
     """Reads the parameters that every paged list takes."""
 
-    cursor = RuleField(options.text(200), "string", "Follow `next` rather than setting this.")
-    page_size = RuleField(
-        rules.page_size, "integer", "Results.", default=50, minimum=1, maximum=1000
+    cursor = ValidatedField(
+        validators.text(200), "string", "Follow `next` rather than setting this."
+    )
+    page_size = ValidatedField(
+        fields.page_size, "integer", "Results.", default=50, minimum=1, maximum=1000
     )
 
 
@@ -54,37 +55,38 @@ class TaskQuerySerializer(PageQuerySerializer):
 
     def get_fields(self) -> Values:
         return super().get_fields() | {
-            name: RuleField(rule, "string", text) for name, (rule, text) in filters.FILTERS.items()
+            name: ValidatedField(each.rule, "string", each.help)
+            for name, each in filters.FILTERS.items()
         }
 
 
 class ScheduleQuerySerializer(PageQuerySerializer):
     """Reads the filters of a list of schedules."""
 
-    name = RuleField(options.task_name, "string", "The schedule's name.")
-    task_name = RuleField(options.task_name, "string", "The task's name.")
+    name = ValidatedField(validators.task_name, "string", "The schedule's name.")
+    task_name = ValidatedField(validators.task_name, "string", "The task's name.")
     status = _choice(ScheduleStatus.values, "The schedule's status.")
-    search = RuleField(options.task_name, "string", "A part of the name.")
+    search = ValidatedField(validators.task_name, "string", "A part of the name.")
 
 
 class NewTaskSerializer(StrictSerializer):
     """A task to enqueue: its name, its arguments and any options of `using()`."""
 
-    name = RuleField(rules.marked_task, "string", "The task's name.", required=True)
-    args = RuleField(rules.argument_texts, "array", "Positional arguments.")
-    kwargs = RuleField(rules.argument_texts, "object", "Keyword arguments.")
+    name = ValidatedField(fields.marked_task, "string", "The task's name.", required=True)
+    args = ValidatedField(fields.argument_texts, "array", "Positional arguments.")
+    kwargs = ValidatedField(fields.argument_texts, "object", "Keyword arguments.")
 
     def get_fields(self) -> Values:
         return super().get_fields() | {
-            name: RuleField(rules.option, f"{each.json_types} null", each.help)
-            for name, each in filters.OPTION_HELP.items()
+            name: ValidatedField(fields.option, f"{each.format.json_types} null", each.help)
+            for name, each in options.USING.items()
         }
 
     def check_together(self, values: Values, errors: Errors) -> None:
         if not (definition := values.get("name")):
             return
         _convert_arguments(definition, values, errors)
-        using = rules.without_nulls({k: v for k, v in values.items() if k in options.USING})
+        using = fields.without_nulls({k: v for k, v in values.items() if k in options.USING})
         # `using()` stops at the first option that does not fit the task, so go on without it.
         while "task" not in values:
             try:
@@ -104,46 +106,50 @@ class TaskChangeSerializer(StrictSerializer):
     """The status that a task should have."""
 
     ignored = serializers.TaskDetail.__struct_fields__
-    status = RuleField(rules.task_status, "string", "Cancel or retry.", enum=["cancelled", "ready"])
+    status = ValidatedField(
+        fields.task_status, "string", "Cancel or retry.", enum=["cancelled", "ready"]
+    )
 
 
 class QueueChangeSerializer(StrictSerializer):
     """Whether a queue should be paused."""
 
-    paused = RuleField(options.flag, "boolean", "Start none of its tasks.", required=True)
+    paused = ValidatedField(validators.flag, "boolean", "Start none of its tasks.", required=True)
 
 
 class NewScheduleSerializer(StrictSerializer):
     """A whole schedule. It needs one of `cron`, `every` and `at`."""
 
     ignored = serializers.Schedule.__struct_fields__
-    name = RuleField(rules.schedule_field, "string", "No two schedules share it.", required=True)
-    task_name = RuleField(rules.marked_task, "string", "The task's name.", required=True)
-    args = RuleField(rules.argument_texts, "array", "Positional arguments.")
-    kwargs = RuleField(rules.argument_texts, "object", "Keyword arguments.")
-    options = RuleField(rules.schedule_field, "object null", "Those of a task, for each run.")
-    cron = RuleField(rules.schedule_field, "string null", "Five fields, or six with seconds.")
-    every = RuleField(rules.schedule_field, "number string null", 'Seconds, or such as "5m".')
-    at = RuleField(rules.schedule_field, "string null", _TIME)
-    timezone = RuleField(rules.schedule_field, "string null", 'Such as "Europe/Berlin".')
-    start_at = RuleField(rules.schedule_field, "string null", _TIME)
-    end_at = RuleField(rules.schedule_field, "string null", _TIME)
-    max_runs = RuleField(rules.schedule_field, "integer null", "Finish after so many runs.")
-    overlap = RuleField(rules.schedule_field, "boolean", "Whether runs may overlap.")
+    name = ValidatedField(
+        fields.schedule_field, "string", "No two schedules share it.", required=True
+    )
+    task_name = ValidatedField(fields.marked_task, "string", "The task's name.", required=True)
+    args = ValidatedField(fields.argument_texts, "array", "Positional arguments.")
+    kwargs = ValidatedField(fields.argument_texts, "object", "Keyword arguments.")
+    options = ValidatedField(fields.schedule_field, "object null", "Those of a task, for each run.")
+    cron = ValidatedField(fields.schedule_field, "string null", "Five fields, or six with seconds.")
+    every = ValidatedField(fields.schedule_field, "number string null", 'Seconds, or such as "5m".')
+    at = ValidatedField(fields.schedule_field, "string null", _TIME)
+    timezone = ValidatedField(fields.schedule_field, "string null", 'Such as "Europe/Berlin".')
+    start_at = ValidatedField(fields.schedule_field, "string null", _TIME)
+    end_at = ValidatedField(fields.schedule_field, "string null", _TIME)
+    max_runs = ValidatedField(fields.schedule_field, "integer null", "Finish after so many runs.")
+    overlap = ValidatedField(fields.schedule_field, "boolean", "Whether runs may overlap.")
     status = _choice(["on", "off"], "Switches the schedule on or off.")
 
-    def assumed(self, data: Mapping[str, object]) -> Values:
+    def defaults(self, data: Mapping[str, object]) -> Values:
         """Return the values of the fields that `data` may leave out."""
         nulls = dict.fromkeys(timetable.RULES.keys() - {"name", "task_name"})
         return nulls | _NO_ARGUMENTS | {"options": {}, "overlap": False, "status": "on"}
 
     def to_internal_value(self, data: Mapping[str, object]) -> Values:
         self.row = self.instance or Schedule()
-        given = self.assumed(data) | dict(data.items())
+        given = self.defaults(data) | dict(data.items())
         shown = msgspec.to_builtins(serializers.schedule(self.row)) if self.instance else {}
         if given.get("task_name", self.row.task_name) != self.row.task_name:
             shown = {name: shown[name] for name in shown if name not in _NO_ARGUMENTS}
-        # What comes back as it was fetched is no edit, even if it could not be set anew.
+        # A value that is sent back unchanged is not validated, as it may no longer be valid.
         for name in self.fields.keys() & given.keys() & shown.keys():
             if _is_same(parsed(given[name], name), shown[name]):
                 del self.fields[name]
@@ -151,9 +157,9 @@ class NewScheduleSerializer(StrictSerializer):
 
     def check_together(self, values: Values, errors: Errors) -> None:
         if values.keys() <= {"status"}:
-            return  # Any schedule can be switched. All else decides what runs, or when.
+            return  # Any schedule may be switched on or off. Other edits need more checks.
         if "name" in values:
-            if Schedule.rows.filter(name=values["name"]).exclude(pk=self.row.pk).exists():
+            if Schedule.objects.filter(name=values["name"]).exclude(pk=self.row.pk).exists():
                 errors["name"] = [_NAME_TAKEN]
         if "task_name" not in errors:
             self._check_call(values, errors)
@@ -165,7 +171,7 @@ class NewScheduleSerializer(StrictSerializer):
 
     def _check_call(self, values: Values, errors: Errors) -> None:
         try:
-            definition = values.get("task_name") or rules.marked_task(self.row.task_name, "")
+            definition = values.get("task_name") or fields.marked_task(self.row.task_name, "")
         except ValueError:
             why = "is declared in code" if self.row.is_declared else "runs a task without api=True"
             errors["task_name"] = [f"This schedule {why}, so it can only be switched on or off."]
@@ -197,18 +203,18 @@ class NewScheduleSerializer(StrictSerializer):
         try:
             self.row.save()
         except IntegrityError:
-            raise fields.refusal({"name": [_NAME_TAKEN]}) from None
+            raise fields.bad_request({"name": [_NAME_TAKEN]}) from None
         return self.row
 
 
 class ScheduleChangeSerializer(NewScheduleSerializer):
     """The fields of a schedule to change."""
 
-    name = RuleField(rules.schedule_field, "string", "No two schedules share it.")
-    task_name = RuleField(rules.marked_task, "string", "A new task needs its arguments too.")
+    name = ValidatedField(fields.schedule_field, "string", "No two schedules share it.")
+    task_name = ValidatedField(fields.marked_task, "string", "A new task needs its arguments too.")
 
-    def assumed(self, data: Mapping[str, object]) -> Values:
-        # One kind of rule replaces the others.
+    def defaults(self, data: Mapping[str, object]) -> Values:
+        # Setting one of these clears the other two.
         kinds = dict.fromkeys(["cron", "every", "at"])
         return kinds if any(data.get(kind) is not None for kind in kinds) else {}
 

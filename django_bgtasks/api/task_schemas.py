@@ -11,7 +11,7 @@ from typing import Any, get_origin
 import msgspec
 from django.db.models import Model
 
-from django_bgtasks.api.rules import marked_tasks
+from django_bgtasks.api.fields import marked_tasks
 from django_bgtasks.presentation import arguments
 from django_bgtasks.task.definition import Definition
 
@@ -37,7 +37,7 @@ def ref(name: str) -> Schema:
 
 
 def add_to(document: Schema) -> None:
-    """QueueCursor `NewTask` and `NewSchedule` into a choice of one schema for each marked task."""
+    """Turn `NewTask` and `NewSchedule` into a choice of one schema for each marked task."""
     schemas = document["components"]["schemas"]
     general = {body: schemas[body] for body in _NAME_FIELDS}
     examples: dict[str, Schema] = {body: {} for body in _NAME_FIELDS}

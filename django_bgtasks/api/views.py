@@ -10,17 +10,25 @@ from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from django_bgtasks import options
-from django_bgtasks.api import etags, serializers
+from django_bgtasks import validators
+from django_bgtasks.api import etags
 from django_bgtasks.api.base import BaseViewSet, HTTPError
 from django_bgtasks.api.fields import QuerySerializer, StrictSerializer
 from django_bgtasks.api.pagination import Pagination, TaskPagination
 from django_bgtasks.api.parsers import parsed
 from django_bgtasks.api.schema import ResourceSchema
+from django_bgtasks.api.serializers import (
+    NewScheduleSerializer,
+    NewTaskSerializer,
+    QueueChangeSerializer,
+    ScheduleChangeSerializer,
+    ScheduleQuerySerializer,
+    TaskChangeSerializer,
+    TaskQuerySerializer,
+)
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Schedule, Task
-from django_bgtasks.presentation import filters
-from django_bgtasks.presentation import serializers as responses
+from django_bgtasks.presentation import filters, serializers
 from django_bgtasks.status import Status
 from django_bgtasks.store import actions, queues
 from django_bgtasks.store.reports import listing, overview
@@ -33,7 +41,7 @@ _CHANGES = {
 
 
 class ResourceViewSet(BaseViewSet):
-    """A resource that can be listed. It reads input with serializers, and answers with records."""
+    """A resource that can be listed."""
 
     # The serializer of each action's body, or of the list's query.
     serializer_classes: ClassVar[Mapping[str, type[StrictSerializer]]] = {}
@@ -60,13 +68,13 @@ class RowViewSet(ResourceViewSet):
     """A resource whose rows have ids and ETags."""
 
     lookup_field = "id"
-    to_record: ClassVar[Callable[[Any], Any]]
+    serialize: ClassVar[Callable[[Any], msgspec.Struct]]
 
     def create(self, request: Request) -> Response:
         row = self.validate(request.data).save()
-        record, etag = self.with_etag(row)
+        data, etag = self.with_etag(row)
         location = request.build_absolute_uri(f"{request.path.rstrip('/')}/{row.pk}")
-        return Response(record, status=201, headers={"ETag": etag, "Location": location})
+        return Response(data, status=201, headers={"ETag": etag, "Location": location})
 
     def retrieve(self, request: Request, id: str) -> Response:
         return etags.respond(request, *self.with_etag(self.get_object()))
@@ -82,9 +90,9 @@ class RowViewSet(ResourceViewSet):
             etags.check(self.request, self.with_etag(row)[1])
         return row
 
-    def with_etag(self, row: Task | Schedule) -> tuple[Any, str]:
-        record = type(self).to_record(row)
-        return record, etags.of(record, row.payload)
+    def with_etag(self, row: Task | Schedule) -> tuple[msgspec.Struct, str]:
+        data = type(self).serialize(row)
+        return data, etags.of(data, row.payload)
 
 
 class TaskViewSet(RowViewSet):
@@ -93,18 +101,20 @@ class TaskViewSet(RowViewSet):
     permissions = dict.fromkeys(["list", "retrieve", "partial_update"], "view_task")
     permissions |= {"create": "add_task"}
     serializer_classes = {
-        "list": serializers.TaskQuerySerializer,
-        "create": serializers.NewTaskSerializer,
-        "partial_update": serializers.TaskChangeSerializer,
+        "list": TaskQuerySerializer,
+        "create": NewTaskSerializer,
+        "partial_update": TaskChangeSerializer,
     }
     pagination_class = TaskPagination
-    to_record = responses.detail
+    serialize = serializers.detail
 
     def get_queryset(self) -> QuerySet[Task]:
-        return Task.rows.all()
+        return Task.objects.all()
 
-    def page(self) -> Sequence[responses.TaskSummary]:
-        return [responses.summary(task) for task in self.paginate_queryset(Task.rows.all()) or ()]
+    def page(self) -> Sequence[serializers.TaskSummary]:
+        return [
+            serializers.summary(task) for task in self.paginate_queryset(Task.objects.all()) or ()
+        ]
 
     def create(self, request: Request) -> Response:
         response = super().create(request)
@@ -128,13 +138,13 @@ class TaskViewSet(RowViewSet):
         task = self.get_object(lock=True)
         # A client may send back the whole task that it fetched.
         if others := [name for name in body if name not in {"status", *etags.VOLATILE}]:
-            shown = msgspec.to_builtins(responses.detail(task))
+            shown = msgspec.to_builtins(serializers.detail(task))
             if edited := [name for name in others if parsed(body[name], name) != shown[name]]:
                 raise HTTPError(409, f"Only the status can be changed, not {', '.join(edited)}.")
         if wanted not in (None, task.status):
             if change is None or task.status not in possible:
                 raise HTTPError(409, f"A task that is {task.status} cannot be made {wanted}.")
-            change(Task.rows.filter(pk=task.pk))
+            change(Task.objects.filter(pk=task.pk))
         return self.retrieve(self.request, task.pk)
 
 
@@ -150,22 +160,22 @@ class ScheduleViewSet(RowViewSet):
         "destroy": "delete_schedule",
     }
     serializer_classes = {
-        "list": serializers.ScheduleQuerySerializer,
-        "create": serializers.NewScheduleSerializer,
-        "update": serializers.NewScheduleSerializer,
-        "partial_update": serializers.ScheduleChangeSerializer,
+        "list": ScheduleQuerySerializer,
+        "create": NewScheduleSerializer,
+        "update": NewScheduleSerializer,
+        "partial_update": ScheduleChangeSerializer,
     }
-    to_record = responses.schedule
+    serialize = serializers.schedule
 
     def get_queryset(self) -> QuerySet[Schedule]:
-        return Schedule.rows.all()
+        return Schedule.objects.all()
 
-    def page(self) -> Sequence[responses.Schedule]:
+    def page(self) -> Sequence[serializers.Schedule]:
         exact = {k: v for k, v in self.query.items() if k in ("name", "task_name", "status")}
-        rows = Schedule.rows.filter(**exact)
+        rows = Schedule.objects.filter(**exact)
         if "search" in self.query:
             rows = rows.filter(listing.containing(self.query["search"], ["name"]))
-        return [responses.schedule(row) for row in self.paginate_queryset(rows) or ()]
+        return [serializers.schedule(row) for row in self.paginate_queryset(rows) or ()]
 
     def update(self, request: Request, id: str) -> Response:
         # The body is read first, so that a slow client holds no lock.
@@ -174,7 +184,7 @@ class ScheduleViewSet(RowViewSet):
     partial_update = update
 
     @transactional
-    def _save(self, data: object) -> tuple[responses.Schedule, str]:
+    def _save(self, data: object) -> tuple[msgspec.Struct, str]:
         return self.with_etag(self.validate(data, self.get_object(lock=True)).save())
 
     @transactional
@@ -190,12 +200,12 @@ class QueueViewSet(ResourceViewSet):
     """Every valid name is a queue, used or not. Pausing and resuming also need `pause_queue`."""
 
     permissions = dict.fromkeys(["list", "retrieve", "partial_update"], "view_queue")
-    serializer_classes = {"partial_update": serializers.QueueChangeSerializer}
+    serializer_classes = {"partial_update": QueueChangeSerializer}
     lookup_field = "name"
     lookup_value_converter = "path"
 
-    def page(self) -> Sequence[responses.Queue]:
-        return [responses.queue(state) for state in overview.queues()]
+    def page(self) -> Sequence[serializers.Queue]:
+        return [serializers.queue(state) for state in overview.queues()]
 
     def retrieve(self, request: Request, name: str) -> Response:
         name = _queue_name(name)
@@ -203,7 +213,7 @@ class QueueViewSet(ResourceViewSet):
         if state is None:
             workers = sum(each.serves(name) for each in overview.workers())
             state = overview.QueueState(name, workers=workers)
-        return Response(responses.queue(state))
+        return Response(serializers.queue(state))
 
     def partial_update(self, request: Request, name: str) -> Response:
         self.require("pause_queue")
@@ -217,11 +227,11 @@ class WorkerViewSet(ResourceViewSet):
 
     permissions = {"list": "view_workerprocess"}
 
-    def page(self) -> Sequence[responses.Worker]:
-        return [responses.worker(state) for state in overview.workers()]
+    def page(self) -> Sequence[serializers.Worker]:
+        return [serializers.worker(state) for state in overview.workers()]
 
 
 def _queue_name(text: str) -> str:
     with suppress(ValueError):
-        return options.queue_name(text)
+        return validators.queue_name(text)
     raise NotFound("There is no such queue.")

@@ -1,4 +1,4 @@
-"""Times and durations as people write them, in a request or on the command line."""
+"""Reads times and durations as people write them, in a request or on the command line."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,8 @@ from django.conf import settings
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 
-from django_bgtasks import options
+from django_bgtasks import options, validators
+from django_bgtasks.options import Format
 from django_bgtasks.scheduling.durations import SECONDS_IN, to_seconds
 
 _AMOUNT = re.compile(r"(\d{1,12}(?:\.\d{1,9})?) *([a-z]*)")
@@ -55,6 +56,7 @@ def duration(value: object, what: str) -> timedelta:
 
 
 def instant_or_delay(value: object, what: str) -> datetime | timedelta:
+    """Read a duration from now, or else an ISO 8601 time."""
     is_number = isinstance(value, int | float) or str(value).strip().isdecimal()
     with suppress(TypeError, ValueError):
         delay = duration(value, what)
@@ -68,10 +70,17 @@ def instant_or_delay(value: object, what: str) -> datetime | timedelta:
     )
 
 
-_READERS = {"run_after": instant_or_delay, "expires": instant_or_delay, "timeout": duration}
+_READERS = {Format.TIME_OR_DELAY: instant_or_delay, Format.DURATION: duration}
 
 
-def in_options(given: Mapping[str, Any]) -> dict[str, Any]:
+def in_options(given: Mapping[str, object]) -> dict[str, Any]:
     """Return options for `using()` with their times read, or raise `InvalidOption`."""
-    written = {name: given[name] for name in _READERS if given.get(name) is not None}
-    return {**given, **options.clean(written, _READERS, "using()")}
+    readers = {
+        name: _READERS[option.format]
+        for name, option in options.USING.items()
+        if option.format in _READERS and given.get(name) is not None
+    }
+    return {
+        **given,
+        **validators.clean({name: given[name] for name in readers}, readers, "using()"),
+    }

@@ -1,22 +1,38 @@
-"""A task that is about to be stored: checked, encoded and in need of no task code."""
+"""Holds calls that are validated and encoded, so that storing them needs no task code."""
 
+from collections.abc import Mapping
 from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from django_bgtasks.options import DECORATOR, STORED
 from django_bgtasks.scheduling.durations import Rate
 
+if TYPE_CHECKING:
 
-class StoredOptions(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The options that few tasks use, kept in one column that is otherwise NULL."""
+    class _DeclaredFields(msgspec.Struct, frozen=True):
+        def __getattr__(self, name: str) -> Any: ...
 
-    retries: int | None = None
-    # 0 lifts the timeout of the decorator or the settings.
-    timeout: float | None = None
+else:
+    _DeclaredFields = msgspec.defstruct(
+        "_DeclaredFields",
+        [
+            (name, option.format.python_type | None, None if name in DECORATOR else option.default)
+            for name, option in STORED.items()
+        ],
+        frozen=True,
+    )
+
+
+class StoredOptions(_DeclaredFields, frozen=True, omit_defaults=True):
+    """The options that few tasks use. They are JSON in the `terms` column, which is otherwise NULL.
+
+    Besides the fields below, it has one for each option that is declared with `stored=True`. If
+    the decorator takes that option too, None means that `using()` did not override it.
+    """
+
     fail_on_crash: bool = False
-    even_if_failed: bool = False
-    # The template given to `using()`, for when the arguments are corrected. "" lifts the task's.
-    limit_key: str | None = None
     # Set by the first `checkpoint()`, so that other tasks never query for one.
     has_checkpoint: bool = False
     on_failure: "EnqueueOptions | None" = None
@@ -26,6 +42,17 @@ class StoredOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     subclass: str | None = None
     # The alias in `TASKS` that the call was sent to, unless it is the task's own.
     backend: str | None = None
+
+    @staticmethod
+    def from_using(using: Mapping[str, object], **fields: Any) -> "StoredOptions":
+        """Pick the stored options out of the validated options of `using()`."""
+        for name, value in using.items():
+            if name in STORED:
+                # `timeout=None` lifts the decorator's timeout, so it is stored as 0, not left out.
+                is_lifted = value is None and name in DECORATOR
+                fields[name] = STORED[name].format.python_type() if is_lifted else value
+        stored = StoredOptions(**fields)
+        return NO_STORED_OPTIONS if stored == NO_STORED_OPTIONS else stored
 
     def encode(self) -> str | None:
         return None if self == NO_STORED_OPTIONS else msgspec.json.encode(self).decode()
@@ -39,7 +66,7 @@ NO_STORED_OPTIONS = StoredOptions()
 
 
 class EnqueueOptions(msgspec.Struct, frozen=True, omit_defaults=True, eq=False, dict=True):
-    """All that is the same for each call made with one set of options. It encodes as JSON."""
+    """What a new row needs besides its arguments. Calls with the same options share one."""
 
     name: str
     queue_name: str
@@ -68,8 +95,9 @@ class EnqueueOptions(msgspec.Struct, frozen=True, omit_defaults=True, eq=False, 
 
 
 class Call(msgspec.Struct, gc=False):
-    """What `prepare()` returns and `enqueue_many()` takes."""
+    """One call of a task, which `prepare()` returns and `enqueue_many()` takes."""
 
+    # A schedule's row holds this struct as JSON too.
     options: EnqueueOptions = msgspec.field(name="plan")
     payload: str
     unique_key: str | None = None

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache, partial, update_wrapper
 from inspect import Parameter, Signature
@@ -10,6 +10,8 @@ from types import MethodType
 from typing import Any
 
 from asgiref.sync import SyncToAsync, iscoroutinefunction, sync_to_async
+
+from django_bgtasks.exceptions import InvalidOption
 
 Function = Callable[..., Any]
 
@@ -88,6 +90,21 @@ def signatures(function: Function) -> tuple[Signature, Signature]:
     if list(inner.parameters) == list(own.parameters):
         return own, own
     return own, _merged(own, inner)
+
+
+def globals_of(module: str) -> Mapping[str, object]:
+    return vars(sys.modules[module]) if module in sys.modules else {}
+
+
+def refuse_if_wrapped(task: object, value: Any, path: str) -> None:
+    """Raise if `value` is what a decorator above `@background_task` made of `task`."""
+    # Asking a lazy object or a mock for the attribute would run its code.
+    while value is not task and inspect.getattr_static(value, "__wrapped__", None) is not None:
+        if (value := value.__wrapped__) is task:
+            raise InvalidOption(
+                f"{path} has a decorator above @background_task, which a worker would skip. "
+                "Put @background_task on top."
+            )
 
 
 def _wraps_async(function: Function) -> bool:

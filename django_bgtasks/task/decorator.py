@@ -1,35 +1,19 @@
-"""`@background_task`, which registers a task, and `enqueue_many`."""
+"""Defines `@background_task`, which registers a task, and `enqueue_many`."""
 
-from collections.abc import AsyncIterable, Callable, Iterable, Sequence
-from typing import Any, Literal, ParamSpec, TypeVar, Unpack, overload
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from asgiref.sync import sync_to_async
 
 from django_bgtasks import registry
+from django_bgtasks.options import DecoratorOptions
 from django_bgtasks.store.calls import Call
 from django_bgtasks.task import methods
 from django_bgtasks.task.definition import Definition
-from django_bgtasks.task.wrapper import BackgroundTask, Duration, SharedOptions
+from django_bgtasks.task.wrapper import BackgroundTask
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class TaskOptions(SharedOptions, total=False):
-    name: str
-    aliases: Sequence[str]
-    backoff: Duration | Callable[[int], Duration]
-    retry_on: type[BaseException] | tuple[type[BaseException], ...]
-    retry_on_false: bool
-    on_failure: BackgroundTask[..., Any] | str | None
-    atomic: bool
-    on_crash: Literal["retry", "fail"]
-    keep: Duration
-    concurrency: int | None
-    rate: str | None
-    cron: str | None
-    every: Duration | None
-    api: bool
 
 
 @overload
@@ -38,7 +22,7 @@ def background_task(function: Callable[P, R], /) -> BackgroundTask[P, R]: ...
 
 @overload
 def background_task(
-    **given: Unpack[TaskOptions],
+    **given: Unpack[DecoratorOptions],
 ) -> Callable[[Callable[P, R]], BackgroundTask[P, R]]: ...
 
 
@@ -49,20 +33,23 @@ def background_task(function: Any = None, /, **given: Any) -> Any:
     kind = type(function)
     if isinstance(function, staticmethod | classmethod):
         function = function.__func__
-    if kind is BackgroundTask:
-        # Or the call would count as a plain one, which has no `current_task()`.
+    if kind in (BackgroundTask, methods.PendingMethod):
+        # Otherwise the worker would make a plain call of it, which has no `current_task()`.
         function = function.definition.original
     definition = Definition(function, given)
-    definition.task = BackgroundTask(definition, {})
-    if not methods.await_class(definition, kind):
+    if kind is classmethod or methods.may_be_method(definition):
+        definition.task = methods.PendingMethod(definition, kind)
+    else:
         definition.check_schedule()
+        definition.task = BackgroundTask(definition, {})
+        definition.deferred = definition.check_on_top
     registry.register(definition)
     return definition.task
 
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:
     """Store all of the prepared `calls` or none, streaming them. Return their ids in order."""
-    from django_bgtasks.store import enqueue
+    from django_bgtasks.store import enqueue  # It needs the models to be loaded.
 
     return enqueue.enqueue_many(calls)
 

@@ -1,37 +1,27 @@
-"""A registered function, and the options that it was declared with."""
+"""Holds what is known of a task: its function, its signature and its options."""
 
 import inspect
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
-from django_bgtasks import options, registry
+from django_bgtasks import options, registry, validators
 from django_bgtasks.codec.secrets import MASK, looks_secret
 from django_bgtasks.conf import settings
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.scheduling import backoff
 from django_bgtasks.scheduling.durations import to_seconds
-from django_bgtasks.store.calls import NO_STORED_OPTIONS, EnqueueOptions, StoredOptions
-from django_bgtasks.task import callables, keys, origins
+from django_bgtasks.store.calls import EnqueueOptions, StoredOptions
+from django_bgtasks.task import callables, keys
 
 _MOST_SHAPES = 1000
 
 
-@dataclass(frozen=True, slots=True)
-class ResolvedOptions:
-    """The options that have a default in the settings, with those defaults applied."""
-
-    queue_name: str
-    priority: int
-    retries: int
-    backoff: float | Callable[[int], Any]
-    retry_on: tuple[type[BaseException], ...]
-    retry_on_false: bool
-    timeout: float | None
-    keep: float
+class ResolvedOptions(SimpleNamespace):
+    """Has an attribute for each option of the decorator, with the defaults filled in."""
 
     def retry_delay(self, failures: int) -> float:
         if callable(self.backoff):
@@ -44,15 +34,19 @@ class Definition:
 
     # The decorated object, as the project's code sees it.
     task: Any
-    # Set once another function has its name, and so would run in its place.
-    displaced_by: "Definition | None" = None
+    # What is left of the declaration until the module or the class around it is complete.
+    deferred: Callable[[], None] | None = None
+    # If so, its signature may lose its first parameter when its class is found.
+    may_be_method = False
+    # Why it may not be enqueued, once a later function has taken its name.
+    retired: str | None = None
     # Finds the same function under the options of another alias in `TASKS`.
     for_backend: Callable[[str], "Definition"] | None = None
 
     def __init__(
         self,
         function: callables.Function,
-        given: Mapping[str, Any],
+        given: Mapping[str, object],
         body: callables.Function | None = None,
     ) -> None:
         """If there is a `body`, a worker calls that, with the arguments meant for `function`."""
@@ -66,9 +60,8 @@ class Definition:
         self.module: str = getattr(namesake, "__module__", None) or "builtins"
         self.qualname: str = namesake.__qualname__
         self.path = f"{self.module}.{self.qualname}"
-        self.origin = origins.current(self.module)
-        self.declared = options.clean(given, options.DECORATOR, self.path)
-        self.name: str = self.declared.get("name") or options.task_name(self.path, "The name")
+        self.declared = validators.clean(given, options.DECORATOR, self.path)
+        self.name: str = self.declared.get("name") or validators.task_name(self.path, "The name")
         self.is_atomic: bool = self.declared.get("atomic", False)
         self.is_rated = self.declared.get("rate") is not None
         self.function = body or callables.for_worker(function, may_await=not self.is_atomic)
@@ -76,7 +69,25 @@ class Definition:
         self.read_signature(function)
         self._check_function()
 
+    @property
+    def location(self) -> str:
+        """The file and line of the function, or else its module."""
+        code = getattr(inspect.unwrap(callables.namesake(self.original)), "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code else self.module
+
+    def finish_declaring(self) -> None:
+        """Do the deferred part of the declaration. If that raises, it does so each time."""
+        if (deferred := self.deferred) is not None:
+            deferred()
+            self.deferred = None
+
+    def retire(self, reason: str) -> None:
+        """Refuse further calls, for which a worker would run another function."""
+        self.retired = reason
+        self.forget_resolved()
+
     def read_signature(self, function: callables.Function) -> None:
+        """Take the parameters from `function`. See `callables.signatures` for why there are two."""
         self.accepted, self.signature = callables.signatures(function)
         self.is_signature_certain = self.signature is self.accepted
         self.defaults = {name: each.default for name, each in self.signature.parameters.items()}
@@ -86,43 +97,47 @@ class Definition:
 
     @cached_property
     def resolved(self) -> ResolvedOptions:
-        declared = self.declared
-        if declared.get("on_crash") == "fail":
-            declared = {"retries": 0} | declared
-        names = [field.name for field in fields(ResolvedOptions)]
-        return ResolvedOptions(
-            *(declared.get(name, getattr(settings, name.upper())) for name in names)
-        )
+        """The decorator's options, over the settings, over the defaults."""
+        defaults = {
+            name: getattr(settings, name.upper()) if option.setting else option.default
+            for name, option in options.DECORATOR.items()
+        }
+        if self.declared.get("on_crash") == "fail":
+            defaults["retries"] = 0
+        return ResolvedOptions(**defaults | self.declared)
 
-    def policy_under(self, terms: StoredOptions) -> ResolvedOptions:
-        if terms.backend is None or self.for_backend is None:
-            return self.resolved
-        return self.for_backend(terms.backend).resolved
+    def forget_resolved(self) -> None:
+        """Make every `BackgroundTask` of this definition work out its options again."""
+        vars(self).pop("resolved", None)
 
-    def retries_under(self, terms: StoredOptions) -> int:
-        return self.policy_under(terms).retries if terms.retries is None else terms.retries
+    def policy_under(self, stored: StoredOptions) -> ResolvedOptions:
+        """Return the options for running one task: those stored with it, over `resolved`."""
+        resolved = self.resolved
+        if stored.backend is not None and self.for_backend is not None:
+            resolved = self.for_backend(stored.backend).resolved
+        given = {k: v for k in options.STORED if (v := getattr(stored, k)) is not None}
+        return ResolvedOptions(**vars(resolved) | given)
+
+    def retries_under(self, stored: StoredOptions) -> int:
+        return int(self.policy_under(stored).retries)
 
     def enqueue_options(
         self, using: Mapping[str, Any], hook_of: tuple[str, ...] = ()
     ) -> EnqueueOptions:
-        """Combine the settings, the decorator's options and the cleaned ones of `using()`."""
+        """Combine the settings, the decorator's options and the validated ones of `using()`."""
         resolved = self.resolved
-        terms = StoredOptions(
-            retries=using.get("retries"),
-            timeout=(using["timeout"] or 0.0) if "timeout" in using else None,
-            fail_on_crash=self.declared.get("on_crash") == "fail",
-            even_if_failed=using.get("even_if_failed", False),
-            limit_key=(using["limit_key"] or "") if "limit_key" in using else None,
-            on_failure=self._failure_hook(hook_of),
-            subclass=using.get("subclass"),
-            backend=using.get("backend"),
-        )
         return EnqueueOptions(
             name=self.name,
             queue_name=using.get("queue_name", resolved.queue_name),
             priority=using.get("priority", resolved.priority),
             keep=resolved.keep,
-            stored=NO_STORED_OPTIONS if terms == NO_STORED_OPTIONS else terms,
+            stored=StoredOptions.from_using(
+                using,
+                fail_on_crash=resolved.on_crash == "fail",
+                on_failure=self._failure_hook(hook_of),
+                subclass=using.get("subclass"),
+                backend=using.get("backend"),
+            ),
             concurrency=self.declared.get("concurrency"),
             rate=self.declared.get("rate"),
             run_after=using.get("run_after"),
@@ -144,15 +159,20 @@ class Definition:
         if merged.get("unique") and merged.get("depends_on"):
             self._refuse(
                 "unique",
-                "unique cannot be combined with depends_on, as the twin that is already "
+                "unique cannot be combined with depends_on, as a duplicate that is already "
                 "waiting would not wait for these tasks. Pass unique=False.",
             )
-        if _expires_unstarted(merged.get("run_after"), merged.get("expires")):
+        if _expires_before_start(merged.get("run_after"), merged.get("expires")):
             self._refuse(
                 "expires",
                 "expires is not later than run_after, so the task could never run. "
                 "A duration counts from the enqueue, not from run_after: add the wait to it.",
             )
+
+    def check_on_top(self) -> None:
+        """Refuse a decorator above `@background_task`, once the module holds what that made."""
+        value = callables.globals_of(self.module).get(self.qualname)
+        callables.refuse_if_wrapped(self.task, value, self.path)
 
     def check_schedule(self) -> None:
         """Refuse `cron` or `every` on a function that needs arguments."""
@@ -166,12 +186,12 @@ class Definition:
                     'or declare the schedule with its `args` in BGTASKS["SCHEDULES"].',
                 )
 
-    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
         """Return a call's arguments by parameter, defaults included, or raise `TypeError`."""
         try:
             bound = self.accepted.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"This call does not fit {self._shown()}: {error}") from None
+            raise TypeError(f"This call does not fit {self._masked_signature()}: {error}") from None
         if not self.is_signature_certain:
             try:
                 bound = self.signature.bind(*args, **kwargs)
@@ -202,7 +222,8 @@ class Definition:
         slots = named + rest * (count + added)
         return [slots[i : i + added + 1] + slots[max(0, i - consumed) : i] for i in range(count)]
 
-    def check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def check_call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        """Raise `TypeError` if the arguments do not fit the function."""
         shape = (len(args), *kwargs) if kwargs else len(args)
         if shape not in self.fitting_shapes:
             try:
@@ -217,6 +238,7 @@ class Definition:
                 self.fitting_shapes.add(shape)
 
     def parameter_name(self, argument: int | str) -> str:
+        """Return the name of the parameter that a position or a keyword reaches."""
         if isinstance(argument, str):
             return argument
         for index, parameter in enumerate(self.signature.parameters.values()):
@@ -228,7 +250,7 @@ class Definition:
 
     def _failure_hook(self, hook_of: tuple[str, ...]) -> EnqueueOptions | None:
         name = self.declared.get("on_failure")
-        # Hooks that name each other would otherwise fail round and round.
+        # Hooks that name each other would otherwise enqueue each other for ever.
         if name is None or self.name in hook_of:
             return None
         return self._find_hook(name).enqueue_options({}, (*hook_of, self.name))
@@ -252,10 +274,11 @@ class Definition:
             )
         if self.declared.get("cron") and self.declared.get("every"):
             self._refuse("every", "give either cron or every, not both.")
-        if self.declared.get("on_failure") in registry.by_name:
-            self._find_hook(self.declared["on_failure"])
+        hook = registry.by_name.get(self.declared.get("on_failure", ""))
+        if hook is not None and not hook.may_be_method:
+            self._find_hook(hook.name)
 
-    def _shown(self) -> str:
+    def _masked_signature(self) -> str:
         # A `partial` makes defaults of its keywords, which may be secrets.
         parameters = [
             each.replace(default=MASK)
@@ -265,17 +288,17 @@ class Definition:
         ]
         return f"{self.name}{self.accepted.replace(parameters=parameters)}"
 
-    def _refuse(self, option: str, reason: str) -> None:
+    def _refuse(self, option: str, reason: str) -> NoReturn:
         raise InvalidOption(f"{self.name}: {reason}", option)
 
 
-def _expires_unstarted(
+def _expires_before_start(
     run_after: datetime | float | None, expires: datetime | float | None
 ) -> bool:
     if run_after is None or expires is None:
         return False
     if isinstance(expires, datetime):
-        # That a delay happens to run past a fixed deadline is what the deadline is for.
+        # A delay may run past a fixed deadline. The task then expires, as its caller intended.
         return isinstance(run_after, datetime) and expires.timestamp() <= run_after.timestamp()
     wait = run_after.timestamp() - time.time() if isinstance(run_after, datetime) else run_after
     return wait > 0 and expires <= wait

@@ -1,14 +1,13 @@
-"""Templates such as "{order_id}", which turn a call's arguments into a key."""
+"""Fills in templates such as "{order_id}", which turn a call's arguments into a key."""
 
 import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 from string import Formatter
-from typing import Any
 
 from django.db.models import Model
 
-from django_bgtasks import codec, options
+from django_bgtasks import codec, validators
 from django_bgtasks.codec.tags import registered_by_class
 from django_bgtasks.exceptions import InvalidOption
 
@@ -16,10 +15,12 @@ _CONTAINERS = (dict, list, tuple, set, frozenset)
 
 
 class _KeyFormatter(Formatter):
-    def format_field(self, value: Any, format_spec: str) -> str:
+    """Formats values so that equal ones, and only those, give equal text."""
+
+    def format_field(self, value: object, format_spec: str) -> str:
         # Two rows may print alike, and two equal sets may not.
         if isinstance(value, Model):
-            return options.ref(value)
+            return validators.ref(value)
         if type(value) in registered_by_class or isinstance(value, _CONTAINERS):
             return codec.fingerprint(value)
         return format(value, format_spec)
@@ -33,12 +34,15 @@ def check(template: str, parameters: Collection[str] | None, option: str, task_n
     try:
         for root in _roots(template):
             if parameters is not None and root not in parameters:
-                raise ValueError(f"{root!r} is no parameter. {options.suggest(root, parameters)}")
+                raise ValueError(
+                    f"{root!r} is no parameter. {validators.suggest(root, parameters)}"
+                )
     except ValueError as error:
         raise InvalidOption(f"{task_name}: {option}={template!r:.200}: {error}", option) from None
 
 
-def fill(template: str, arguments: Mapping[str, Any], option: str, task_name: str) -> str:
+def fill(template: str, arguments: Mapping[str, object], option: str, task_name: str) -> str:
+    """Return the key for a call's arguments, or raise `InvalidOption`."""
     try:
         return _formatter.vformat(template, (), arguments)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -52,6 +56,7 @@ def fill(template: str, arguments: Mapping[str, Any], option: str, task_name: st
 
 @lru_cache(maxsize=1024)
 def _roots(template: str) -> list[str]:
+    """Return the parameters that a template names, such as "order" for "{order.id}"."""
     roots = []
     for _, field, format_spec, conversion in _formatter.parse(template):
         if field is None:

@@ -1,8 +1,7 @@
-"""`BackgroundTask`, which stands in for a decorated function and enqueues its calls."""
+"""Defines `BackgroundTask`, which wraps a decorated function and enqueues its calls."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import datetime, timedelta
 from functools import update_wrapper
 from typing import (
     TYPE_CHECKING,
@@ -11,7 +10,6 @@ from typing import (
     Generic,
     ParamSpec,
     Self,
-    TypedDict,
     TypeVar,
     Unpack,
     overload,
@@ -20,9 +18,9 @@ from typing import (
 from asgiref.sync import markcoroutinefunction, sync_to_async
 from django.db.models import Model
 
-from django_bgtasks import codec, middleware, options, registry
+from django_bgtasks import codec, middleware, options, validators
 from django_bgtasks.conf import settings
-from django_bgtasks.exceptions import Unstorable
+from django_bgtasks.exceptions import InvalidOption, Unstorable
 from django_bgtasks.store.attempt import current_attempt
 from django_bgtasks.store.calls import Call, EnqueueOptions
 from django_bgtasks.task import callables, keys
@@ -37,28 +35,8 @@ R = TypeVar("R")
 S = TypeVar("S")
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
-Duration = float | timedelta
 
 _NO_DEFAULT = object()
-
-
-class SharedOptions(TypedDict, total=False):
-    queue_name: str
-    priority: int
-    retries: int
-    timeout: Duration | None
-    unique: bool | str
-    limit_key: str | None
-
-
-class UsingOptions(SharedOptions, total=False):
-    run_after: datetime | Duration | None
-    expires: datetime | Duration | None
-    depends_on: "Iterable[Task | int] | Task | int | None"
-    even_if_failed: bool
-    title: str
-    description: str
-    ref: Model | str | None
 
 
 class BackgroundTask(Generic[P, R]):
@@ -66,7 +44,7 @@ class BackgroundTask(Generic[P, R]):
 
     # A template would otherwise call it, or enqueue it.
     alters_data = True
-    # Whether it stands for an instance or a subclass too, which its name does not tell.
+    # Whether it is bound to an instance or a subclass, which its name alone does not identify.
     is_bound = False
 
     def __init__(self, definition: Definition, using: Mapping[str, Any]) -> None:
@@ -84,14 +62,15 @@ class BackgroundTask(Generic[P, R]):
         self._using = using
         self._unique = using.get("unique", definition.declared.get("unique", False))
         self._limit_key = using.get("limit_key", definition.declared.get("limit_key"))
-        self._planned: tuple[ResolvedOptions | None, Any] = (None, None)
-        self._captured: tuple[object, Any] = (None, None)
+        # Each caches an `EnqueueOptions`, paired with what that was made from.
+        self._cached: tuple[ResolvedOptions, EnqueueOptions] | None = None
+        self._captured: tuple[object, EnqueueOptions] | None = None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         function: Any = self.__wrapped__
         if self._is_async:
-            return _await_apart(function, *args, **kwargs)  # type: ignore[return-value]
-        with _apart():
+            return _await_outside_task(function, *args, **kwargs)  # type: ignore[return-value]
+        with _outside_task():
             return function(*args, **kwargs)  # type: ignore[no-any-return]
 
     if TYPE_CHECKING:
@@ -113,9 +92,9 @@ class BackgroundTask(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<background task {self.name}>"
 
-    def using(self, **changes: Unpack[UsingOptions]) -> Self:
+    def using(self, **changes: Unpack[options.UsingOptions]) -> Self:
         """Return this task with other options, for the calls made through what is returned."""
-        using = {**self._using, **options.clean(changes, options.USING, f"{self.name}.using()")}
+        using = {**self._using, **validators.clean(changes, options.USING, f"{self.name}.using()")}
         self.definition.check_options(self.definition.declared | using)
         changed = object.__new__(type(self))
         changed.__dict__ = self.__dict__.copy()
@@ -124,7 +103,7 @@ class BackgroundTask(Generic[P, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "Task":
         """Store a call, as part of the transaction that is open on the queue's database."""
-        from django_bgtasks.store import enqueue
+        from django_bgtasks.store import enqueue  # It needs the models to be loaded.
 
         return enqueue.enqueue(self.prepare(*args, **kwargs))
 
@@ -134,15 +113,12 @@ class BackgroundTask(Generic[P, R]):
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call:
         """Check and encode a call for `enqueue_many()`. This stores nothing."""
         definition = self.definition
+        cached = self._cached
+        if cached is None or cached[0] is not definition.resolved:
+            cached = self._cached = self._resolve()
         if kwargs or len(args) not in definition.fitting_shapes:
             definition.check_call(args, kwargs)
-        resolved, enqueue_options = self._planned
-        if resolved is not definition.resolved:
-            registry.check_current(definition)
-            resolved, enqueue_options = self._planned = (
-                definition.resolved,
-                definition.enqueue_options(self._using),
-            )
+        enqueue_options = cached[1]
         if settings.MIDDLEWARE:
             enqueue_options = self._with_captured(enqueue_options)
         try:
@@ -153,7 +129,15 @@ class BackgroundTask(Generic[P, R]):
             self._add_keys(call, definition.arguments(args, kwargs))
         return call
 
-    def _add_keys(self, call: Call, arguments: dict[str, Any]) -> None:
+    def _resolve(self) -> tuple[ResolvedOptions, EnqueueOptions]:
+        """Work out the options of this task's calls: on first use, and when settings change."""
+        definition = self.definition
+        if definition.retired:
+            raise InvalidOption(definition.retired, "name")
+        definition.finish_declaring()
+        return definition.resolved, definition.enqueue_options(self._using)
+
+    def _add_keys(self, call: Call, arguments: dict[str, object]) -> None:
         if self._limit_key:
             call.limit_key = keys.fill(self._limit_key, arguments, "limit_key", self.name)
         if not self._unique:
@@ -165,20 +149,19 @@ class BackgroundTask(Generic[P, R]):
             # An argument left at its default is equal in every call, and need not be storable.
             defaults = self.definition.defaults
             key = {k: v for k, v in arguments.items() if not _same(v, defaults.get(k, _NO_DEFAULT))}
-        terms = call.options.stored
-        apart = middleware.separating(terms.captured)
-        variant = filter(None, [terms.subclass, terms.backend])
-        call.unique_key = codec.fingerprint([self.name, key, apart, *variant])
+        stored = call.options.stored
+        scope = middleware.separating(stored.captured)
+        variant = filter(None, [stored.subclass, stored.backend])
+        call.unique_key = codec.fingerprint([self.name, key, scope, *variant])
 
     def _with_captured(self, enqueue_options: EnqueueOptions) -> EnqueueOptions:
         if (captured := middleware.capture()) is None:
             return enqueue_options
-        # Calls that share a plan are stored much faster.
-        key, with_captured = self._captured
-        if key != (enqueue_options, captured):
-            with_captured = enqueue_options.with_captured(captured)
-            self._captured = (enqueue_options, captured), with_captured
-        return with_captured  # type: ignore[no-any-return]
+        # Calls that share one `EnqueueOptions` are stored much faster.
+        key, cached = (enqueue_options, captured), self._captured
+        if cached is None or cached[0] != key:
+            cached = self._captured = key, enqueue_options.with_captured(captured)
+        return cached[1]
 
     def _naming_the_argument(self, error: Unstorable) -> Unstorable:
         if error.argument is None:
@@ -190,8 +173,8 @@ class BackgroundTask(Generic[P, R]):
 
 
 @contextmanager
-def _apart() -> Iterator[None]:
-    """A plain call from inside a task must not share that task's steps and progress."""
+def _outside_task() -> Iterator[None]:
+    """Hide the running task, so that a plain call does not share its steps and progress."""
     token = current_attempt.set(None)
     try:
         yield
@@ -199,8 +182,8 @@ def _apart() -> Iterator[None]:
         current_attempt.reset(token)
 
 
-async def _await_apart(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _apart():
+async def _await_outside_task(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _outside_task():
         return await function(*args, **kwargs)
 
 

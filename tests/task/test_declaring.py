@@ -97,11 +97,11 @@ def test_defaults_come_from_settings_then_the_decorator_then_using(settings):
     assert plain.prepare(1).options.queue_name == "default"
 
     settings.BGTASKS = {"QUEUE_NAME": "site", "PRIORITY": 5}
-    plans = [
+    stored = [
         task.prepare(1).options for task in (plain, declared, declared.using(priority=" high"))
     ]
 
-    assert [(plan.queue_name, plan.priority) for plan in plans] == [
+    assert [(each.queue_name, each.priority) for each in stored] == [
         ("site", 5),
         ("mail", -50),
         ("mail", 50),

@@ -12,8 +12,9 @@ from asgiref.sync import async_to_sync
 from django.core.exceptions import ValidationError
 from django.core.management import CommandError
 from django.template import Context, Template
+from django.test.utils import isolate_apps
 
-from django_bgtasks import background_task, enqueue_many
+from django_bgtasks import background_task, enqueue_many, registry
 from django_bgtasks.exceptions import InvalidOption, Unstorable
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.testing import assert_enqueued, enqueued, run_tasks
@@ -75,9 +76,9 @@ def test_an_inherited_method_runs_with_the_instances_own_class():
 
 def test_keys_and_assertions_tell_instances_apart(novel):
     other = Novel.objects.create(owner=2)
-    first, twin, second = (each.rename.enqueue("a") for each in (novel, novel, other))
+    first, duplicate, second = (each.rename.enqueue("a") for each in (novel, novel, other))
 
-    assert first == twin == assert_enqueued(novel.rename, title="a")
+    assert first == duplicate == assert_enqueued(novel.rename, title="a")
     assert second == assert_enqueued(Novel.rename, other, "a")
     assert first.limit_key != second.limit_key
     assert (enqueued(other.rename), enqueued(Novel.rename)) == ([second], [first, second])
@@ -171,16 +172,58 @@ def test_a_faulty_method_is_refused_with_its_class():
             @background_task(every=60)
             def send(self): ...
 
-    with pytest.raises((InvalidOption, RuntimeError)) as cached:
-
-        class Cached:
-            @staticmethod
-            @cache
-            @background_task
-            def send(): ...
+    class Cached:
+        @staticmethod
+        @cache
+        @background_task
+        def send(): ...
 
     assert "calls it with no arguments" in str(scheduled.value.__cause__ or scheduled.value)
-    assert "Put @background_task on top" in str(cached.value.__cause__ or cached.value)
+    for use in (run_tasks, Cached.send.__wrapped__.enqueue):
+        with pytest.raises(InvalidOption, match="Put @background_task on top"):
+            use()
+
+
+def test_a_class_method_below_classmethod_never_runs_on_a_guessed_class():
+    class Base:
+        @classmethod
+        @background_task
+        def send(cls, value=None):
+            return [cls.__name__, value]
+
+    class Child(Base): ...
+
+    with pytest.raises(InvalidOption, match="would lose its instance or subclass"):
+        background_task(on_failure=Child.send)(max)
+    with pytest.raises(InvalidOption, match="Put @background_task above @classmethod"):
+        Child.send.enqueue(1)
+    assert not Task.objects.exists()
+
+
+@isolate_apps("tests.testapp")
+def test_a_models_class_method_knows_its_subclass_from_the_first_call():
+    class Counted:
+        @classmethod
+        @background_task
+        def kind(cls):
+            return cls.__name__
+
+    class Essay(Counted, Novel):
+        class Meta:
+            app_label = "testapp"
+            proxy = True
+
+    assert finished(Essay.kind.enqueue()).result == "Essay"
+
+
+def test_a_worker_finds_the_class_of_a_method_that_it_imported_late():
+    class Late:
+        @classmethod
+        @background_task
+        def send(cls, value=None):
+            return [cls.__name__, value]
+
+    assert registry.by_name[Late.send.name].function(1) == ["Late", 1]
 
 
 def test_the_command_line_takes_the_instances_key_and_masks_the_rest(novel):

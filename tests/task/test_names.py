@@ -57,27 +57,29 @@ def result_of(task):
 
 
 @pytest.mark.parametrize(
-    ("source", "lines"),
+    "source",
     [
-        ("first = make(1)\nsecond = make(2)", (2, 3)),
-        ("make(1, name='same')\nmake(2, name='same')", (2, 3)),
-        ("make(1, name='one')\nmake(2, name='two', aliases=['one'])", (2, 3)),
-        ("make(1, name='one', aliases=['old'])\nmake(2, name='two', aliases=['old'])", (2, 3)),
-        ("for each in (1, 2): make(each)", (2, 2)),
-        ("@background_task\ndef job(): return 1\n@background_task\ndef job(): return 2", (2, 4)),
-        (
-            "@background_task\n@unwrapped\ndef a(): 1\n@background_task\n@unwrapped\ndef b(): 2",
-            (2, 5),
-        ),
-        ("background_task('a'.upper)\nbackground_task('b'.upper)", (2, 3)),
-        ("background_task(retries=1)(print)\nbackground_task(retries=2)(print)", (2, 3)),
+        "first = make(1)\nsecond = make(2)",
+        "make(1, name='same')\nmake(2, name='same')",
+        "make(1, name='one')\nmake(2, name='two', aliases=['one'])",
+        "make(1, name='one', aliases=['old'])\nmake(2, name='two', aliases=['old'])",
+        "for each in (1, 2): make(each)",
+        "@background_task\n@unwrapped\ndef a(): 1\n@background_task\n@unwrapped\ndef b(): 2",
+        "background_task('a'.upper)\nbackground_task('b'.upper)",
+        "background_task(retries=1)(print)\nbackground_task(retries=2)(print)",
     ],
 )
-def test_two_functions_with_one_name_fail_the_import(write, source, lines):
+def test_two_functions_with_one_name_fail_the_import(write, source):
     write(source)
-    both = r"shop_tasks.py:{}\) and .*shop_tasks.py:{}\) are both called .*name=".format(*lines)
 
-    with pytest.raises(InvalidOption, match=both):
+    with pytest.raises(InvalidOption, match=r"shop_tasks\) and .*shop_tasks\) are both .*name="):
+        load()
+
+
+def test_a_clash_says_where_both_functions_are(write):
+    write("@background_task\ndef job(): return 1\n@background_task\ndef job(): return 2")
+
+    with pytest.raises(InvalidOption, match=r"shop_tasks.py:2\) and .*shop_tasks.py:4\) are both"):
         load()
 
 
@@ -86,7 +88,9 @@ def test_two_modules_cannot_take_one_name_from_a_factory(write):
     write("job = make(2)", "shop_other")
     load()
 
-    with pytest.raises(InvalidOption, match=r"shop_tasks.py:2.*shop_other.py:2"):
+    with pytest.raises(
+        InvalidOption, match=r"shop_library.py:5, declared by shop_tasks.*by shop_other"
+    ):
         load("shop_other")
     with pytest.raises(InvalidOption, match="both called"):
         load("shop_library").make(3)
@@ -106,7 +110,7 @@ def test_a_script_cannot_take_one_name_twice(tmp_path):
 def test_a_factory_that_names_its_tasks_makes_as_many_as_it_likes(write):
     write("jobs = [make(each, name=f'job-{each}') for each in (1, 2)]")
 
-    assert [result_of(job) for job in load().attempts] == [1, 2]
+    assert [result_of(job) for job in load().jobs] == [1, 2]
 
 
 def import_anew(module):
@@ -134,6 +138,19 @@ def test_a_reload_may_rename_a_task_and_still_sees_a_clash(write):
     write("@background_task(aliases=['shop_tasks.before'])\ndef after(): return 2")
     importlib.reload(load())
     assert result_of(old) == 2
+
+    write("@background_task\ndef after(): return 3\n" * 2)
+    with pytest.raises(InvalidOption, match="both called"):
+        importlib.reload(load())
+
+
+def test_a_module_that_calls_a_factory_can_be_reloaded_again_and_again(write):
+    write("job = make(1)")
+    old = load().job
+    for value in (2, 3):
+        write(f"job = make({value})")
+        importlib.reload(load())
+    assert result_of(old) == 3
 
     write("make(1)\nmake(2)")
     with pytest.raises(InvalidOption, match="both called"):
@@ -165,14 +182,15 @@ def test_a_test_that_declares_a_task_can_run_twice(write):
         first.enqueue()
 
 
-def test_one_test_cannot_take_one_name_twice():
+def test_a_task_whose_name_a_test_takes_again_never_runs_the_other_function():
     def make(value):
         return background_task(name="made")(lambda: value)
 
-    first = make(1)
+    first, second = make(1), make(2)
+
     with pytest.raises(InvalidOption, match="both called"):
-        make(2)
-    assert result_of(first) == 1
+        first.enqueue()
+    assert result_of(second) == 2
 
 
 @pytest.mark.parametrize("decorator", ["transaction.atomic", "functools.cache", "sync_to_async"])

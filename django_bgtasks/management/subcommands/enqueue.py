@@ -6,10 +6,11 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
-from django_bgtasks import registry
+from django_bgtasks import options, registry
 from django_bgtasks.management.subcommands.base import Exit, Once, Subcommand, failure, flags
 from django_bgtasks.management.subcommands.tasks import show
 from django_bgtasks.models import Task
+from django_bgtasks.options import Format
 from django_bgtasks.presentation import arguments, filters, serializers
 from django_bgtasks.scheduling import times
 from django_bgtasks.status import Status
@@ -42,10 +43,10 @@ class Enqueue(Subcommand):
             metavar="JSON",
             help="Keywords as a JSON object.",
         )
-        for name, option in filters.OPTION_HELP.items():
-            if option.json_types == "boolean":
-                add(*flags(name), action="store_true", help=option.help)
-            elif name == "depends_on":
+        for name, option in options.USING.items():
+            if option.format is Format.BOOLEAN:
+                add(*flags(name), action="store_true", default=None, help=option.help)
+            elif option.format is Format.TASK_IDS:
                 add(*flags(name), action="append", metavar="IDS", help=option.help)
             else:
                 add(*flags(name), dest=name, action=Once, metavar="X", help=option.help)
@@ -69,14 +70,15 @@ class Enqueue(Subcommand):
             self.terminal.say(message)
 
     def _options(self) -> dict[str, Any]:
-        given = {name: getattr(self.given, name) for name in filters.OPTION_HELP}
-        using = {name: value for name, value in given.items() if value is not None}
-        if "unique" in using:
-            using["unique"] = _BOOLEANS.get(using["unique"].strip().lower(), using["unique"])
-        if self.given.depends_on is not None:
-            using["depends_on"] = self.ids(self.given.depends_on)
-            if not using["depends_on"]:
-                raise failure("--depends-on is empty. Give it the ids of tasks.", Exit.USAGE)
+        using: dict[str, object] = {}
+        for name, option in options.USING.items():
+            if (value := getattr(self.given, name)) is None:
+                continue
+            if option.format is Format.BOOLEAN_OR_STRING:
+                value = _BOOLEANS.get(value.strip().lower(), value)
+            elif option.format is Format.TASK_IDS and not (value := self.ids(value)):
+                raise failure(f"{flags(name)[0]} is empty. Give it the ids of tasks.", Exit.USAGE)
+            using[name] = value
         return filters.using_options(using)
 
     def _arguments(self, definition: Definition) -> arguments.Arguments:
