@@ -174,9 +174,7 @@ class DecoratorOptions(SharedOptions, total=False):
         NamedTask | str | None, Option(validators.optional(validators.task_or_name))
     ]
     atomic: Annotated[bool, Option(validators.flag, default=False)]
-    on_crash: Annotated[
-        Literal["retry", "fail"], Option(validators.one_of("retry", "fail"), default="retry")
-    ]
+    on_crash: Annotated[Literal["retry", "fail"], Option(validators.retry_or_fail, default="retry")]
     keep: Annotated[Duration, Option(to_seconds, default=timedelta(days=7), setting=True)]
     concurrency: Annotated[int | None, Option(validators.optional(validators.whole_number(1)))]
     rate: Annotated[str | None, Option(validators.optional(to_rate))]

@@ -66,18 +66,6 @@ def list_of(validator: Callable[[object, str], T]) -> Callable[[object, str], tu
     return validate
 
 
-def one_of(*words: str) -> Callable[[object, str], str]:
-    """Return a validator that takes one of the lower-case `words`, in any case."""
-
-    def validate(value: object, what: str) -> str:
-        if not isinstance(value, str) or value.strip().lower() not in words:
-            choices = " or ".join(f'"{word}"' for word in words)
-            raise ValueError(f"{what} must be {choices}, not {value!r:.100}.")
-        return value.strip().lower()
-
-    return validate
-
-
 def flag(value: object, what: str) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{what} must be True or False, not {value!r}.")
@@ -189,6 +177,12 @@ def exception_classes(value: object, what: str) -> tuple[type[BaseException], ..
     if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
         raise TypeError(f"{what} must be exception classes, such as (OSError,), not {value!r}.")
     return classes
+
+
+def retry_or_fail(value: object, what: str) -> str:
+    if not isinstance(value, str) or value.strip().lower() not in ("retry", "fail"):
+        raise ValueError(f'{what} must be "retry" or "fail", not {value!r}.')
+    return value.strip().lower()
 
 
 def task_or_name(value: object, what: str) -> str:

@@ -19,7 +19,7 @@ VOLATILE |= {"skip_count", "last_skipped_at"}
 
 
 def of(data: msgspec.Struct, payload: str) -> str:
-    """Return the ETag of a task or a schedule. With the unmasked `payload`, a new secret counts as an edit too."""
+    """Return the ETag. It covers the unmasked `payload`, so that a new secret counts as an edit."""
     fields = msgspec.structs.asdict(data)
     volatile = [fields.pop(name) for name in list(fields) if name in VOLATILE]
     return f'"{_digest([fields, payload])}-{_digest(volatile)}"'

@@ -34,7 +34,14 @@ _NAME_TAKEN = "Another schedule has this name."
 
 
 def _choice(choices: Sequence[str], help_text: str, **more: Any) -> ValidatedField:
-    return ValidatedField(validators.one_of(*choices), "string", help_text, enum=choices, **more)
+    """Return a field that takes one of `choices`, in any case."""
+
+    def validate(value: object, what: str) -> str:
+        if (word := str(value).strip().lower()) not in choices:
+            raise ValueError(f"{what} must be one of: {', '.join(choices)}.")
+        return word
+
+    return ValidatedField(validate, "string", help_text, enum=choices, **more)
 
 
 class PageQuerySerializer(QuerySerializer):

@@ -61,6 +61,7 @@ class PendingMethod(_Task):
         is_global = any(each is self for each in callables.globals_of(owner.__module__).values())
         is_method = _takes_self(definition) and not is_global
         if is_method or _class_name(definition) == owner.__name__ or self._kind is classmethod:
+            definition.deferred = None
             _bind(definition, self._kind, owner)
 
     def _find_class(self) -> None:
@@ -219,7 +220,6 @@ def _bind(definition: Definition, kind: type, owner: type) -> None:
                 using = {key: each for key, each in task._using.items() if key != "subclass"}
                 setattr(owner, name, build(using) if using else definition.task)
     definition.check_schedule()
-    definition.deferred = None
 
 
 @receiver(class_prepared)
@@ -227,6 +227,7 @@ def _bind_class_methods(sender: type, **kwargs: object) -> None:
     """Bind a model's class methods at once, so that a call through a subclass is never refused."""
     for cls in sender.__mro__:
         for definition in _class_methods(cls):
+            definition.deferred = None
             _bind(definition, classmethod, cls)
 
 
@@ -277,6 +278,7 @@ def _subclass(owner: type, path: str) -> type | None:
 
 
 def _descendants(cls: type) -> Iterator[type]:
-    for child in type.__subclasses__(cls):
+    children: list[type] = type.__subclasses__(cls)
+    for child in children:
         yield child
         yield from _descendants(child)
