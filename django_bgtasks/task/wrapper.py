@@ -37,6 +37,8 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Model)
 
 _NO_DEFAULT = object()
+# Calling these directly is quicker, and some programs call `using()` for each task.
+_VALIDATORS = {name: option.validator for name, option in options.USING.items()}
 
 
 class BackgroundTask(Generic[P, R]):
@@ -94,7 +96,7 @@ class BackgroundTask(Generic[P, R]):
 
     def using(self, **changes: Unpack[options.UsingOptions]) -> Self:
         """Return this task with other options, for the calls made through what is returned."""
-        using = {**self._using, **validators.clean(changes, options.USING, f"{self.name}.using()")}
+        using = {**self._using, **validators.clean(changes, _VALIDATORS, f"{self.name}.using()")}
         self.definition.check_options(self.definition.declared | using)
         changed = object.__new__(type(self))
         changed.__dict__ = self.__dict__.copy()
