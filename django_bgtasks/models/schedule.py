@@ -92,12 +92,8 @@ class ScheduleManager(models.Manager["Schedule", ScheduleQuerySet]):
     if TYPE_CHECKING:
         # The mypy plugin of django-stubs would refuse `args=` and `kwargs=`, which are not model
         # fields. It only checks what is passed to the first two parameters.
-        def create(
-            self, *, name: str = ..., task_name: str = ..., **fields: object
-        ) -> "Schedule": ...
-        async def acreate(
-            self, *, name: str = ..., task_name: str = ..., **fields: object
-        ) -> "Schedule": ...
+        def create(self, *_: object, name: object = ..., **fields: object) -> "Schedule": ...
+        async def acreate(self, *_: object, name: object = ..., **fields: object) -> "Schedule": ...
 
 
 class Schedule(TrackedRow):
@@ -158,7 +154,7 @@ class Schedule(TrackedRow):
 
     if TYPE_CHECKING:
         # See `ScheduleManager.create`.
-        def __init__(self, *, name: str = ..., task_name: str = ..., **fields: object) -> None: ...
+        def __init__(self, *_: object, name: object = ..., **fields: object) -> None: ...
 
     def __str__(self) -> str:
         return self.name

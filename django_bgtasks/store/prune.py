@@ -1,16 +1,15 @@
-"""Deleting the rows of tasks that have been kept for long enough."""
+"""Deletes the tasks that have been kept for long enough."""
 
 from collections.abc import Collection
-from typing import Any
 
 from django.db import IntegrityError
-from django.db.models import DO_NOTHING, PROTECT, Q
+from django.db.models import DO_NOTHING, PROTECT, ForeignObjectRel, Q
 from django.db.models.signals import post_delete, pre_delete
 from django.db.transaction import atomic
 
 from django_bgtasks.conf import settings
-from django_bgtasks.db import clock, deleting, lock_waits
-from django_bgtasks.db.alias import queue_alias, queue_connection
+from django_bgtasks.db import deleting, lock_waits, queue_dialect
+from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import among, distinct_sql, fetch_by_index
 from django_bgtasks.db.transactions import BATCH, locking, transactional
@@ -19,15 +18,15 @@ from django_bgtasks.status import Status
 from django_bgtasks.store import transitions
 from django_bgtasks.store.plans import SHORTEST_KEEP
 
-# Enough to find a few locked tasks in a batch. With more, it is quicker to come back later.
-_MOST_LOCKS_MET = 30
+# How often a batch may run into a lock. Beyond this, it is quicker to come back later.
+_MOST_LOCK_TIMEOUTS = 30
 
 
 def prune() -> tuple[int, bool]:
     """Delete a batch of old tasks. Return how many, and whether more may be due."""
     marked = 0 if settings.KEEP_FAILED is None else _mark_failed(settings.KEEP_FAILED)
     deleted = seen = 0
-    for (name,) in fetch_by_index(_due_names_sql(queue_connection().vendor)):
+    for (name,) in fetch_by_index(_due_names_sql()):
         batch_deleted, batch_seen = _prune(name)
         deleted, seen = deleted + batch_deleted, seen + batch_seen
         if seen >= BATCH:
@@ -35,10 +34,11 @@ def prune() -> tuple[int, bool]:
     return deleted, max(seen, marked) >= BATCH
 
 
-def _due_names_sql(vendor: str) -> str:
-    now = clock.now_sql(vendor)
-    if vendor == "mysql":
-        # In this form, and not with a WHERE or a subquery, it hops from one name to the next.
+def _due_names_sql() -> str:
+    """Return SQL for the names that have a task to prune, at one index probe for each name."""
+    now = queue_dialect().now_sql()
+    if queue_dialect().has_loose_index_scan:
+        # A WHERE or a subquery would turn this into a scan of the whole index.
         return f"SELECT name FROM bgtasks_task GROUP BY name HAVING MIN(prune_at) <= {now}"
     return f"""
         SELECT value FROM ({distinct_sql("name", "prune_at IS NOT NULL")}) AS names WHERE (
@@ -49,34 +49,28 @@ def _due_names_sql(vendor: str) -> str:
 
 def delete_rows(ids: Collection[int]) -> int:
     """Delete tasks and their own rows, obeying the `on_delete` of the project's keys to them."""
-    task, tasks = Task, Task.rows.filter(pk__in=among(ids))
-    is_watched = pre_delete.has_listeners(task) or post_delete.has_listeners(task)
-    if is_watched or _project_keys():
-        _, counts = tasks.only("pk").delete()
-        return counts.get(task._meta.label, 0)
-    # Django would build an instance of each, which takes five times as long.
-    for own in (
-        TaskError.objects.all(),
-        Progress.objects.all(),
-        Checkpoint.objects.all(),
-        Dependency.objects.all(),
-    ):
-        deleting.where_in(own, "task_id", ids)
+    if pre_delete.has_listeners(Task) or post_delete.has_listeners(Task) or _project_keys():
+        _, counts = Task.rows.filter(pk__in=among(ids)).only("pk").delete()
+        return counts.get(Task._meta.label, 0)
+    # Django's `delete()` builds an instance of each task, which takes five times as long.
+    for model in (TaskError, Progress, Checkpoint, Dependency):
+        deleting.where_in(model.objects.all(), "task_id", ids)
     return deleting.where_in(Task.rows.all(), "id", ids)
 
 
-def _project_keys() -> list[Any]:
+def _project_keys() -> list[ForeignObjectRel]:
     """Return the relations to a task from the project's own models."""
     return [
         key
         for key in Task._meta.get_fields(include_hidden=True)
-        if key.auto_created and key.is_relation
-        if key.related_model._meta.app_label != "django_bgtasks"
+        if isinstance(key, ForeignObjectRel)
+        and key.related_model._meta.app_label != "django_bgtasks"
     ]
 
 
 @transactional
 def _mark_failed(keep: float) -> int:
+    """Make a batch of the tasks that failed over `keep` seconds ago due for pruning."""
     kept_since = Now(-max(keep, SHORTEST_KEEP))
     old = Task.rows.filter(status=Status.FAILED, prune_at=None, finished_at__lte=kept_since)
     if ids := list(locking(old).values_list("id", flat=True)[:BATCH]):
@@ -86,43 +80,45 @@ def _mark_failed(keep: float) -> int:
 
 @transactional
 def _prune(name: str) -> tuple[int, int]:
+    """Prune a batch of one name's tasks. Return how many were deleted, and how many were due."""
     due = Task.rows.filter(name=name, prune_at__lte=Now()).order_by("prune_at")
     ids = set(locking(due).values_list("id", flat=True)[:BATCH])
-    kept = _needed(ids) | _pinned(ids)
+    kept = _needed_by_dependants(ids) | _protected(ids)
     counts = []
     kept.update(
         lock_waits.skip_blocked(
             lambda part: counts.append(_delete_unprotected(part, kept)),
             sorted(ids - kept),
-            give_up_after=_MOST_LOCKS_MET,
+            give_up_after=_MOST_LOCK_TIMEOUTS,
         )
     )
     if kept:
-        # Out of the way of the next batch.
+        # Postpone them, so that they do not fill the next batch too.
         transitions.update(kept, prune_at=Now(SHORTEST_KEEP))
     return sum(counts), len(ids)
 
 
-def _needed(ids: set[int]) -> set[int]:
-    """Return the tasks that a dependant needs: it has yet to end, or someone may retry it."""
+def _needed_by_dependants(ids: set[int]) -> set[int]:
+    """Return the tasks with a dependant that has not ended, or that someone may still retry."""
     may_run = Q(task__prune_at=None) | Q(task__status=Status.CANCELLED, task__prune_at__gt=Now())
     edges = Dependency.objects.filter(may_run, parent_id__in=among(ids))
     return set(edges.values_list("parent_id", flat=True).distinct())
 
 
-def _pinned(ids: set[int]) -> set[int]:
+def _protected(ids: set[int]) -> set[int]:
     """Return the tasks that a project's key protects, or whose deletion would fail the commit."""
-    pinned: set[int] = set()
+    protected: set[int] = set()
     for key in _project_keys():
-        if key.on_delete is PROTECT or (key.on_delete is DO_NOTHING and key.field.db_constraint):
+        has_constraint = getattr(key.field, "db_constraint", False)
+        if key.on_delete is PROTECT or (key.on_delete is DO_NOTHING and has_constraint):
             rows = key.related_model._base_manager.using(queue_alias())
             pointing = rows.filter(**{f"{key.field.attname}__in": among(ids)})
-            pinned.update(pointing.values_list(key.field.attname, flat=True))
-    return pinned
+            protected.update(pointing.values_list(key.field.attname, flat=True))
+    return protected
 
 
 def _delete_unprotected(ids: list[int], kept: set[int]) -> int:
-    """Delete what no protecting key of the project points to, and add the rest to `kept`."""
+    """Delete the tasks, halving the batch to find those that a constraint keeps for `kept`."""
     try:
         with atomic(queue_alias()):
             return delete_rows(ids)

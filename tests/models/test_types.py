@@ -38,6 +38,7 @@ assert_type(Task.objects.all().for_ref(task).first(), Task | None)
 
 schedule = Schedule.objects.create(name="s", task_name=send.name, args=[1], every=timedelta(1))
 schedule.max_runs = 6
+Schedule.objects.create(**{"name": "u", "task_name": send.name, "every": 60})
 Schedule(name="t", task_name=send.name, kwargs={"order_id": 1}, every=60).save()
 assert_type(schedule.next_run_at, datetime | None)
 assert_type(schedule.run_now(), Task)

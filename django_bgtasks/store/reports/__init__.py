@@ -1,1 +1,4 @@
-"""Read-only queries for the admin, the API and the metrics, each at a bounded cost."""
+"""Answers the questions of the admin, the API, the commands and the metrics, and writes nothing.
+
+No query here gets slower as the task table grows. `scans` names the indexes that they read.
+"""

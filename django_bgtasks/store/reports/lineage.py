@@ -1,6 +1,8 @@
-"""The tasks around one task: a few of what it depends on, and of what depends on it."""
+"""Finds the part of the dependency graph around one task, for the task's page."""
 
 from typing import NamedTuple
+
+from django.db.models import QuerySet
 
 from django_bgtasks.db.sql import among
 from django_bgtasks.models import Dependency, Task
@@ -8,15 +10,17 @@ from django_bgtasks.status import DependencyState, Status
 from django_bgtasks.store.reports.overview import Count
 
 _STEPS = 2
-_TASKS_A_STEP = 5
+_TASKS_PER_STEP = 5
 _COUNT_CAP = 10_000
 _UNMET_EXAMINED = 1000
 _UNMET = (DependencyState.PENDING, DependencyState.UNCHECKED)
 
 
 class Lineage(NamedTuple):
-    tasks: "list[Task]"
-    # Each from a parent's id to its dependant's.
+    """Holds a few of a task's ancestors and descendants, and counts its direct neighbours."""
+
+    tasks: list[Task]
+    # Pairs of a parent's id and its dependant's.
     edges: list[tuple[int, int]]
     parents: Count
     unmet: Count
@@ -25,12 +29,12 @@ class Lineage(NamedTuple):
 
     @property
     def is_partial(self) -> bool:
-        return max(self.parents.value, self.dependants.value) > _TASKS_A_STEP
+        return max(self.parents.value, self.dependants.value) > _TASKS_PER_STEP
 
 
 def around(task_id: int) -> Lineage | None:
-    """Return None for a task that has neither dependencies nor dependants."""
-    edges = Dependency.objects.all()
+    """Return the graph around a task, or None if it has neither dependencies nor dependants."""
+    edges = _edges()
     own = edges.filter(task_id=task_id)
     parents, unmet, dependants = (
         Count(count := rows[:_COUNT_CAP].count(), count >= _COUNT_CAP)
@@ -42,7 +46,7 @@ def around(task_id: int) -> Lineage | None:
         own.filter(state__in=_UNMET).values_list("parent_id", flat=True)[:_UNMET_EXAMINED]
     )
     statuses = dict(Task.rows.filter(pk__in=among(awaited)).values_list("id", "status"))
-    failed = sorted(id for id in statuses if statuses[id] == Status.FAILED)[:_TASKS_A_STEP]
+    failed = sorted(id for id in statuses if statuses[id] == Status.FAILED)[:_TASKS_PER_STEP]
     ids = {task_id}
     ids |= _walk(task_id, "task_id", "parent_id", first=[*failed, *awaited])
     ids |= _walk(task_id, "parent_id", "task_id", first=[])
@@ -51,13 +55,18 @@ def around(task_id: int) -> Lineage | None:
     return Lineage(list(tasks), sorted(set(between)), parents, unmet, dependants, failed)
 
 
+def _edges() -> QuerySet[Dependency]:
+    # A row whose `task_id` is below 1 is a worker's reminder to itself, not a dependency.
+    return Dependency.objects.filter(task_id__gte=1)
+
+
 def _walk(task_id: int, start: str, end: str, first: list[int]) -> set[int]:
-    """Follow edges one way. The tasks that explain a wait come `first`."""
+    """Follow edges from column `start` to column `end`, preferring the tasks in `first`."""
     found: set[int] = set()
     frontier = [task_id]
     for _ in range(_STEPS):
-        edges = Dependency.objects.filter(**{f"{start}__in": frontier})
-        reached = [*first, *edges.values_list(end, flat=True)[: _TASKS_A_STEP**2]]
-        frontier, first = list(dict.fromkeys(reached))[:_TASKS_A_STEP], []
+        edges = _edges().filter(**{f"{start}__in": frontier})
+        reached = [*first, *edges.values_list(end, flat=True)[: _TASKS_PER_STEP**2]]
+        frontier, first = list(dict.fromkeys(reached))[:_TASKS_PER_STEP], []
         found.update(frontier)
     return found

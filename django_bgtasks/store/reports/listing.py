@@ -1,25 +1,25 @@
-"""Pages of tasks that cost the same however many there are.
+"""Finds a page of tasks, at a cost that does not grow with the table.
 
-Where no index serves a filter, a page looks at one window of rows and says how far it got.
+Where no index serves a filter, a page searches one window of rows and says how far it got.
 """
 
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from django.db.models import F, Q, QuerySet, Value
 from django.db.models.functions import Lower
 from django.db.models.lookups import Contains
 
-from django_bgtasks.db import clock
-from django_bgtasks.db.alias import queue_connection
-from django_bgtasks.db.sql import among
+from django_bgtasks.db import clock, queue_dialect
+from django_bgtasks.db.sql import among, batches
+from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
 from django_bgtasks.options import LARGEST_ID
-from django_bgtasks.status import Status, status_in
+from django_bgtasks.status import IN_STATUS_INDEX, Status, status_in
 from django_bgtasks.store.reports import scans
 from django_bgtasks.store.reports.scans import Scan
 
@@ -27,15 +27,23 @@ from django_bgtasks.store.reports.scans import Scan
 WINDOW = 50_000
 _SEARCH_COST = 3
 _SEARCHED = ("name", "title", "ref", "error_type")
-_MOST_LANES = 8
+# With more groups of ready tasks than this, one scan of all ids is quicker than one for each.
+_MOST_READY_GROUPS = 8
 # Ids follow creation times to within the length of one INSERT.
 _ID_DISORDER = timedelta(minutes=5)
 HEAVY_FIELDS = ("payload", "encoded_result", "terms")
 
+# No index has these orders, so they are only offered for up to `MOST_SORTED` tasks.
+SORTED_IN_MEMORY = ("priority", "run_after", "started_at", "finished_at")
+MOST_SORTED = 5000
+ORDERINGS = [sign + name for name in ("id", "created_at", *SORTED_IN_MEMORY) for sign in ("", "-")]
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_NULLS_LAST = 10**20
+
 
 @dataclass(frozen=True, kw_only=True)
 class Filters:
-    """Each one that is set narrows the list."""
+    """Says which tasks to list. A task must match every filter that is set."""
 
     statuses: tuple[str, ...] = ()
     name: str | None = None
@@ -64,23 +72,25 @@ class Filters:
 
 def containing(text: str, columns: Iterable[str]) -> Q:
     """Match the rows that have `text` in any of `columns`, whatever its case."""
-    if queue_connection().vendor == "sqlite" and not text.isascii():
-        # SQLite knows the case of ASCII letters only. Its patterns are matched by Python.
+    if queue_dialect().folds_only_ascii and not text.isascii():
+        # SQLite's regular expressions are matched by Python, which knows the case of any letter.
         return Q(*((f"{column}__iregex", re.escape(text)) for column in columns), _connector=Q.OR)
     # On MySQL these columns compare as bytes, so `icontains` would mind the case.
     return Q(*(Contains(Lower(column), Lower(Value(text))) for column in columns), _connector=Q.OR)
 
 
 class Page(NamedTuple):
-    tasks: "list[Task]"
+    """Holds one page of tasks, and says where the next one begins."""
+
+    tasks: list[Task]
     # Pass it as `cursor` to go on. None means that nothing further matches.
     next_cursor: int | None
     # The window ended before the page was full: it may be short, or empty, with more to come.
     stopped_early: bool
 
 
-def matching(filters: Filters) -> "QuerySet[Task]":
-    """All that matches, with no bound on the cost: for acting on, not for showing."""
+def matching(filters: Filters) -> QuerySet[Task]:
+    """Return every match, to act on. Unlike a page, this has no bound on its cost."""
     return Task.rows.filter(filters.as_q())
 
 
@@ -88,111 +98,143 @@ def page(
     filters: Filters, *, cursor: int | None = None, size: int = 50, oldest_first: bool = False
 ) -> Page:
     """Return the next tasks past `cursor` in the order of their ids, without `HEAVY_FIELDS`."""
-    walk = _Walk(filters, cursor, size + 1, oldest_first)
-    walk.run()
-    ids = walk.certain_ids()
-    tasks = Task.rows.filter(pk__in=among(ids[:size])).defer(*HEAVY_FIELDS)
-    shown = list(tasks.order_by("id" if oldest_first else "-id"))
+    search = _Search(filters, cursor, size + 1, oldest_first)
+    ids = search.run()
+    tasks = _load(ids[:size])
     if len(ids) > size:
-        return Page(shown, ids[size - 1], stopped_early=False)
-    return Page(shown, walk.horizon, stopped_early=walk.horizon is not None)
+        return Page(tasks, ids[size - 1], stopped_early=False)
+    return Page(tasks, search.stopped_at, stopped_early=search.stopped_at is not None)
 
 
-def all_ids(filters: Filters, most: int) -> list[int] | None:
-    """Return every match, or None if there are more than `most` or one window cannot tell."""
-    walk = _Walk(filters, None, most + 1, oldest_first=False)
-    walk.run()
-    return None if walk.horizon is not None or len(walk.ids) > most else sorted(walk.ids)
+def sorted_page(
+    filters: Filters, ordering: str, after: tuple[int, ...], size: int
+) -> tuple[list[Task], tuple[int, ...]]:
+    """Return the tasks past the position `after` in one of `ORDERINGS`, and the last position.
+
+    A position is a task's id, preceded by its sort value if the order is sorted in memory. It is
+    empty before the first page and after the last. Null values come last.
+    """
+    field, sign = ordering.removeprefix("-"), -1 if ordering.startswith("-") else 1
+    if field not in SORTED_IN_MEMORY:
+        found = page(filters, cursor=after[0] if after else None, size=size, oldest_first=sign > 0)
+        return found.tasks, () if found.next_cursor is None else (found.next_cursor,)
+    search = _Search(filters, None, MOST_SORTED + 1, oldest_first=False)
+    ids = search.run()
+    if search.stopped_at is not None or len(ids) > MOST_SORTED:
+        raise InvalidOption(
+            f"Only up to {MOST_SORTED:,} tasks can be sorted by {ordering}. Narrow the list by "
+            "status, ref or schedule_id, or order it by id or created_at.",
+            "ordering",
+        )
+    positions = sorted(
+        (_NULLS_LAST if value is None else sign * _as_number(value), task_id)
+        for batch in batches(ids)
+        for value, task_id in Task.rows.filter(pk__in=among(batch)).values_list(field, "id")
+    )
+    rest = [position for position in positions if position > after]
+    tasks = _load([task_id for _, task_id in rest[:size]])
+    return tasks, rest[size - 1] if len(rest) > size else ()
 
 
-class _Walk:
-    """Gathers ids from the indexes that together hold every match."""
+def _load(ids: list[int]) -> list[Task]:
+    """Return the tasks that still exist, in the order of `ids`."""
+    tasks = {task.pk: task for task in Task.rows.filter(pk__in=among(ids)).defer(*HEAVY_FIELDS)}
+    return [tasks[task_id] for task_id in ids if task_id in tasks]
+
+
+def _as_number(value: int | datetime) -> int:
+    if isinstance(value, int):
+        return value
+    return (clock.aware(value) - _EPOCH) // timedelta(microseconds=1)
+
+
+class _Search:
+    """Finds the ids of the first `wanted` matches, in indexes that together hold every match."""
 
     def __init__(
         self, filters: Filters, cursor: int | None, wanted: int, oldest_first: bool
     ) -> None:
         self.filters, self.wanted, self.oldest_first = filters, wanted, oldest_first
         self.window = WINDOW // _SEARCH_COST if filters.search else WINDOW
-        self.remaining = _id_range(filters)
+        self.id_range = _id_range(filters)
         if cursor is not None:
-            self.remaining &= Q(id__gt=cursor) if oldest_first else Q(id__lt=cursor)
+            self.id_range &= Q(id__gt=cursor) if oldest_first else Q(id__lt=cursor)
         self.ids: set[int] = set()
-        # The last id up to which every index was read, if one was left unfinished.
-        self.horizon: int | None = None
+        # If a window ended before its index did: the id up to which every index was read.
+        self.stopped_at: int | None = None
 
-    def run(self) -> None:
+    def run(self) -> list[int]:
+        """Return the ids in order. Those past `stopped_at` are left out, as they may have gaps."""
         filters = self.filters
         statuses = set(filters.statuses or Status.values)
         if filters.ref is not None:
-            self._follow(scans.by_id_within("ref", filters.ref))
+            self._scan(scans.with_value("ref", filters.ref))
         elif filters.schedule_id is not None:
-            self._follow(scans.by_id_within("schedule_id", filters.schedule_id))
-        elif (Status.SUCCEEDED in statuses and not self._take_succeeded()) or (
-            Status.READY in statuses and not self._take_ready()
+            self._scan(scans.with_value("schedule_id", filters.schedule_id))
+        elif (Status.SUCCEEDED in statuses and not self._try_succeeded()) or (
+            Status.READY in statuses and not self._try_ready()
         ):
-            self._follow(Scan())
+            self._scan(Scan())
         else:
             if Status.RUNNING in statuses:
-                self._take(scans.running())
-            self._follow(*(scans.aside(status) for status in scans.ASIDE if status in statuses))
-
-    def certain_ids(self) -> list[int]:
-        """The ids in order, up to where no match can have been missed."""
+                self._sort(scans.running())
+            indexed = [status.value for status in IN_STATUS_INDEX if status in statuses]
+            self._scan(*(scans.with_value("status", status) for status in indexed))
         sign = 1 if self.oldest_first else -1
-        last = LARGEST_ID if self.horizon is None else sign * self.horizon
+        last = LARGEST_ID if self.stopped_at is None else sign * self.stopped_at
         return sorted((id for id in self.ids if sign * id <= last), reverse=not self.oldest_first)
 
-    def _take_succeeded(self) -> bool:
+    def _try_succeeded(self) -> bool:
+        """Find the succeeded tasks by an index. Return False if none is cheap enough."""
         name = self.filters.name
-        return name is not None and self._take_if_few(scans.ended(name))
+        return name is not None and self._sort_if_few(scans.ended(name))
 
-    def _take_ready(self) -> bool:
+    def _try_ready(self) -> bool:
+        """Find the ready tasks by their index. Return False if that would cost too much."""
         queue_name = self.filters.queue_name
-        if self._take_if_few(scans.ready(queue_name)):
+        if self._sort_if_few(scans.ready(queue_name)):
             return True
-        lanes = [lane for lane in scans.ready_lanes() if queue_name in (None, lane.queue_name)]
-        if len(lanes) > _MOST_LANES:
+        groups = [each for each in scans.ready_groups() if queue_name in (None, each.queue_name)]
+        if len(groups) > _MOST_READY_GROUPS:
             return False
-        self._follow(*(scans.ready(lane.queue_name, lane.claim_order) for lane in lanes))
+        self._scan(*(scans.ready(each.queue_name, each.claim_order) for each in groups))
         return True
 
-    def _take_if_few(self, scan: Scan) -> bool:
+    def _sort_if_few(self, scan: Scan) -> bool:
         few = self.window // 2
         if scans.read(scan.rows().values_list(scan.order[0])[few : few + 1]):
             return False
-        self._take(scan)
+        self._sort(scan)
         return True
 
-    def _take(self, scan: Scan) -> None:
-        """Sort all of an index that is not in the order of ids."""
-        # The sum keeps the database from walking the primary key instead.
-        order = F("id") + 0
-        rows = scan.rows().alias(place=order).filter(self.remaining)
-        self._add(rows.order_by("place" if self.oldest_first else "-place"))
+    def _sort(self, scan: Scan) -> None:
+        """Search the whole of a range that is not in id order."""
+        # Adding zero keeps the database from walking the primary key instead.
+        rows = scan.rows().alias(place=F("id") + 0).filter(self.id_range)
+        self._add_matches(rows.order_by("place" if self.oldest_first else "-place"))
 
-    def _follow(self, *indexes: Scan) -> None:
-        """Read on in indexes that are in the order of ids. They share one window."""
-        for scan in indexes:
-            self._read(scan, max(1, self.window // len(indexes)))
+    def _scan(self, *ranges: Scan) -> None:
+        """Search ranges that are in id order, each as far as its share of the window."""
+        for scan in ranges:
+            share = max(1, self.window // len(ranges))
+            rows = scan.rows(backwards=not self.oldest_first).filter(self.id_range)
+            window_end = scans.read(rows.values_list("id")[share - 1 : share + 1])
+            if len(window_end) == 2:
+                [last] = window_end[0]
+                rows = rows.filter(Q(id__lte=last) if self.oldest_first else Q(id__gte=last))
+                nearest = min if self.oldest_first else max
+                self.stopped_at = (
+                    last if self.stopped_at is None else nearest(self.stopped_at, last)
+                )
+            self._add_matches(rows)
 
-    def _read(self, scan: Scan, window: int) -> None:
-        rows = scan.rows(backwards=not self.oldest_first).filter(self.remaining)
-        edge = scans.read(rows.values_list("id")[window - 1 : window + 1])
-        if len(edge) < 2:
-            self._add(rows)
-            return
-        last = edge[0][0]
-        self._add(rows.filter(Q(id__lte=last) if self.oldest_first else Q(id__gte=last)))
-        nearest = min if self.oldest_first else max
-        self.horizon = last if self.horizon is None else nearest(self.horizon, last)
-
-    def _add(self, rows: "QuerySet[Task]") -> None:
+    def _add_matches(self, rows: QuerySet[Task]) -> None:
         found = rows.filter(self.filters.as_q()).values_list("id")[: self.wanted]
         self.ids.update(id for (id,) in scans.read(found))
 
 
 def _id_range(filters: Filters) -> Q:
-    """Narrow the ids to those around the dates, which have no index, by bisecting the table."""
+    """Turn the creation times, which have no index, into a range of ids by bisecting the table."""
     if filters.created_after is None and filters.created_before is None:
         return Q()
     ids = Task.rows.order_by("id").values_list("id", flat=True)

@@ -1,4 +1,4 @@
-"""How things stand now: queues, workers, failures and stuck tasks, each at a bounded cost."""
+"""Reports the current state of the queues, the workers, and the failed and stuck tasks."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,47 +9,49 @@ from django.db.models import Exists, Min, OuterRef, QuerySet, Subquery
 from django.db.models.functions import Left
 
 from django_bgtasks.conf import settings
-from django_bgtasks.db import clock
-from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.fields import Now, SecondsUntil
 from django_bgtasks.db.sql import among, batches, fetch_by_index
 from django_bgtasks.models import Checkpoint, Progress, Queue, Tally, Task, TaskError, WorkerProcess
-from django_bgtasks.status import Status
+from django_bgtasks.status import IN_STATUS_INDEX, Status
 from django_bgtasks.store.reports import scans
 from django_bgtasks.store.reports.listing import HEAVY_FIELDS
 from django_bgtasks.store.stats import ALL_TIME
 
 # Counting stops after this many tasks of one status.
 COUNT_CAP = 50_000
-_LEAST_CAP_OF_A_QUEUE = 100
+_LEAST_CAP_PER_QUEUE = 100
 # SQLite allows 500 parts in a UNION.
-_QUEUES_A_QUERY = 250
+_QUEUES_PER_QUERY = 250
 _LONGEST_MESSAGE = 300
 # Otherwise PostgreSQL may read every scheduled task through their other index, and sort them.
 _IN_INDEX_ORDER = {"enable_sort": "off"}
 
 
 class Count(NamedTuple):
+    """Holds a number of rows. If it is capped, counting stopped early and there may be more."""
+
     value: int = 0
-    # Counting stopped early, so there may be more.
     is_capped: bool = False
 
     def __str__(self) -> str:
         return f"{self.value:,}{'+' * self.is_capped}"
 
 
-NONE = Count()
+_ZERO = Count()
 
 
 @dataclass
 class QueueState:
+    """Describes a queue: its tasks by status, and the workers that serve it."""
+
     name: str
     paused: bool = False
-    waiting: Count = NONE
-    scheduled: Count = NONE
-    ready: Count = NONE
-    running: Count = NONE
-    failed: Count = NONE
+    waiting: Count = _ZERO
+    scheduled: Count = _ZERO
+    ready: Count = _ZERO
+    running: Count = _ZERO
+    failed: Count = _ZERO
     # For how many seconds the oldest ready task has been due.
     oldest_age: float | None = None
     # The live worker processes that serve it.
@@ -57,22 +59,25 @@ class QueueState:
 
     @property
     def is_unserved(self) -> bool:
-        """Whether tasks are ready that no worker will take."""
+        """Return whether tasks are ready that no worker will take."""
         return bool(self.ready.value and not self.workers and not self.paused)
 
 
 class Activity(NamedTuple):
-    """The tasks of one name that a worker holds, begun or prefetched."""
+    """Sums up the tasks of one name that a worker has claimed, whether begun or prefetched."""
 
     name: str
     held: int
     first_id: int
+    # Seconds since the earliest of them was claimed.
     seconds: float
 
 
 @dataclass
 class WorkerState:
-    process: "WorkerProcess"
+    """Describes a worker process: whether it is alive, and what it runs."""
+
+    process: WorkerProcess
     # Seconds since its last heartbeat.
     silent_for: float
     running: list[Activity] = field(default_factory=list)
@@ -96,6 +101,8 @@ class WorkerState:
 
 
 class FailureGroup(NamedTuple):
+    """Sums up the failed tasks that have one name and one type of error."""
+
     name: str
     error_type: str | None
     tasks: Count
@@ -106,43 +113,37 @@ class FailureGroup(NamedTuple):
 
 
 def queues(*, cap: int | None = None) -> list[QueueState]:
-    """Return, by name, each queue that has unfinished tasks, a switch, a worker or a past."""
+    """Return each queue that has tasks, has had some, or is known to a worker, sorted by name."""
     cap = cap or COUNT_CAP
-    states: dict[str, QueueState] = {}
-
-    def state(name: str) -> QueueState:
-        return states.get(name) or states.setdefault(name, QueueState(name))
-
-    for lane in scans.ready_lanes():
-        queue = state(lane.queue_name)
-        queue.oldest_age = max(queue.oldest_age or 0.0, lane.waited)
-    for name, count, waited in _ready_counts(list(states), cap):
-        state(name).ready = count
-        state(name).oldest_age = max(state(name).oldest_age or 0.0, waited) if count.value else None
-    running = scans.running().rows().order_by().values_list("queue_name").annotate(CountOf("id"))
-    for name, held in scans.read(running):
-        state(name).running = Count(held)
-    for name, paused in Queue.objects.values_list("name", "paused"):
-        state(name).paused = paused
-    everyone = processes()
-    past = Tally.objects.filter(period=ALL_TIME)
-    for name in past.values_list("queue_name", flat=True).distinct():
-        state(name)
-    for name in (name for worker in everyone for name in worker.process.queues or ()):
-        state(name)
-    counted = {
-        status: dict(_newest(status, cap, "queue_name", "queue_name, COUNT(*)", "queue_name"))
+    ready = _ready_counts(cap)
+    running_rows = scans.running().rows().order_by().values_list("queue_name")
+    running = dict(scans.read(running_rows.annotate(CountOf("id"))))
+    paused = dict(Queue.objects.values_list("name", "paused"))
+    waiting, scheduled, failed = (
+        _counts_by_queue(status, cap)
         for status in (Status.WAITING, Status.SCHEDULED, Status.FAILED)
-    }
-    for name in (name for counts in counted.values() for name in counts):
-        state(name)
-    for status, counts in counted.items():
-        is_capped = sum(counts.values()) >= cap
-        for queue in states.values():
-            setattr(queue, status.value, Count(counts.get(queue.name, 0), is_capped))
-    for queue in states.values():
-        queue.workers = sum(worker.serves(queue.name) for worker in everyone)
-    return [states[name] for name in sorted(states)]
+    )
+    all_workers = processes()
+    names = {*ready, *running, *paused, *waiting, *scheduled, *failed}
+    names.update(name for worker in all_workers for name in worker.process.queues or ())
+    past = Tally.objects.filter(period=ALL_TIME)
+    names.update(past.values_list("queue_name", flat=True).distinct())
+    states = []
+    for name in sorted(names):
+        ready_count, oldest_age = ready.get(name, (_ZERO, None))
+        state = QueueState(
+            name,
+            paused=paused.get(name, False),
+            waiting=waiting[name],
+            scheduled=scheduled[name],
+            ready=ready_count,
+            running=Count(running.get(name, 0)),
+            failed=failed[name],
+            oldest_age=oldest_age if ready_count.value else None,
+            workers=sum(worker.serves(name) for worker in all_workers),
+        )
+        states.append(state)
+    return states
 
 
 def workers() -> list[WorkerState]:
@@ -160,8 +161,8 @@ def workers() -> list[WorkerState]:
     return states
 
 
-def stuck() -> "QuerySet[Task]":
-    """The tasks that have run for `STUCK_AFTER` without progress or a checkpoint."""
+def stuck() -> QuerySet[Task]:
+    """Return the tasks that have run for `STUCK_AFTER` without progress or a checkpoint."""
     since = Now(-settings.STUCK_AFTER)
     recent = {"task": OuterRef("pk"), "updated_at__gt": since}
     return (
@@ -176,8 +177,8 @@ def stuck() -> "QuerySet[Task]":
 def failure_groups(*, cap: int | None = None) -> list[FailureGroup]:
     """Group the newest `cap` failed tasks by name and error type, the latest failure first."""
     cap = cap or COUNT_CAP
-    vendor = queue_connection().vendor
-    ages = [clock.until_sql(vendor, f"{end}(finished_at)") for end in ("MIN", "MAX")]
+    dialect = queue_dialect()
+    ages = [dialect.until_sql(f"{end}(finished_at)") for end in ("MIN", "MAX")]
     figures = f"name, error_type, COUNT(*), MAX(id), {', '.join(ages)}"
     rows = _newest(
         Status.FAILED, cap, "id name error_type finished_at", figures, "name, error_type"
@@ -201,7 +202,7 @@ def with_messages(groups: list[FailureGroup]) -> list[tuple[FailureGroup, str]]:
 
 def status_counts(cap: int) -> dict[str, Count]:
     """Count the tasks of each status that has an index, which is all but succeeded."""
-    indexes = {status: scans.aside(status) for status in scans.ASIDE}
+    indexes = {status: scans.with_value("status", status.value) for status in IN_STATUS_INDEX}
     indexes |= {Status.READY: scans.ready(), Status.RUNNING: scans.running()}
     parts = [scans.sql_of(each.rows().values(each.order[0])[:cap]) for each in indexes.values()]
     sql = ", ".join(f"(SELECT COUNT(*) FROM ({part}) AS head)" for part, _ in parts)
@@ -211,40 +212,58 @@ def status_counts(cap: int) -> dict[str, Count]:
 
 
 def processes() -> list[WorkerState]:
-    """Like `workers`, without looking at what they run."""
+    """Return every worker process, without looking up what it runs."""
     rows = WorkerProcess.objects.annotate(beat_in=SecondsUntil("heartbeat_at"))
     return [WorkerState(row, _age(row.beat_in)) for row in rows.order_by("hostname", "pid")]
 
 
-def _age(seconds_until: Any) -> float:
+def _age(seconds_until: float | None) -> float:
     return max(0.0, -float(seconds_until or 0))
 
 
 def _newest(status: Status, cap: int, columns: str, figures: str, group_by: str) -> list[Any]:
-    newest = scans.aside(status).rows(backwards=True).values(*columns.split())[:cap]
+    """Group the newest `cap` tasks of a status, and select the SQL `figures` of each group."""
+    newest = (
+        scans.with_value("status", status.value).rows(backwards=True).values(*columns.split())[:cap]
+    )
     sql, params = scans.sql_of(newest)
     grouped = f"SELECT {figures} FROM ({sql}) AS newest GROUP BY {group_by}"
     return fetch_by_index(grouped, params, _IN_INDEX_ORDER)
 
 
-def _ready_counts(names: list[str], cap: int) -> list[tuple[str, Count, float]]:
-    """Count each queue apart, so that one long queue hides no other."""
-    if not names:
-        return []
-    vendor = queue_connection().vendor
+def _counts_by_queue(status: Status, cap: int) -> defaultdict[str, Count]:
+    """Count the newest `cap` tasks of a status. If there are more, every count is capped."""
+    rows = _newest(status, cap, "queue_name", "queue_name, COUNT(*)", "queue_name")
+    is_capped = sum(count for _, count in rows) >= cap
+    counts = {name: Count(count, is_capped) for name, count in rows}
+    return defaultdict(lambda: Count(0, is_capped), counts)
+
+
+def _ready_counts(cap: int) -> dict[str, tuple[Count, float]]:
+    """Count each queue's ready tasks, with the oldest one's age. Each queue has its own cap."""
+    # The oldest task may lie beyond the cap, at the head of a lower priority.
+    waited: dict[str, float] = defaultdict(float)
+    for group in scans.ready_groups():
+        waited[group.queue_name] = max(waited[group.queue_name], group.waited)
+    if not (names := list(waited)):
+        return {}
+    dialect = queue_dialect()
     # Many queues share twice the cap between them.
-    cap = min(cap, max(_LEAST_CAP_OF_A_QUEUE, 2 * cap // len(names)))
-    head = f"""SELECT {{0}}, COUNT(*), {clock.until_sql(vendor, "MIN(run_after)")} FROM (
+    cap = min(cap, max(_LEAST_CAP_PER_QUEUE, 2 * cap // len(names)))
+    head = f"""SELECT {{0}}, COUNT(*), {dialect.until_sql("MIN(run_after)")} FROM (
         SELECT run_after FROM bgtasks_task WHERE status = 'ready' AND queue_name = {{0}}
         ORDER BY claim_order, id LIMIT {cap:d}
     ) AS head"""
-    if vendor == "postgresql":
-        # One plan for all queues, as planning a part for each costs more than counting.
+    if dialect.has_arrays:
+        # With a UNION, planning the part for each queue would cost more than counting.
         each = f"unnest(%s::text[]) AS queue, LATERAL ({head.format('queue')}) AS counted"
         rows = fetch_by_index(f"SELECT counted.* FROM {each}", [names])
     else:
         rows = []
-        for batch in batches(names, _QUEUES_A_QUERY):
+        for batch in batches(names, _QUEUES_PER_QUERY):
             union = " UNION ALL ".join([head.format("%s")] * len(batch))
             rows += fetch_by_index(union, [name for name in batch for _ in range(2)])
-    return [(name, Count(count, count >= cap), _age(due_in)) for name, count, due_in in rows]
+    return {
+        name: (Count(count, count >= cap), max(waited[name], _age(due_in)))
+        for name, count, due_in in rows
+    }

@@ -1,4 +1,8 @@
-"""Firing due schedules. The row's lock and one transaction make each tick happen once."""
+"""Fires the schedules that are due.
+
+A tick happens exactly once, as its task is enqueued in the transaction that locks and advances
+the schedule's row.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -17,23 +21,23 @@ from django_bgtasks.models import Schedule, Task
 from django_bgtasks.status import ENDED
 from django_bgtasks.store import enqueue
 from django_bgtasks.store.calls import Call
-from django_bgtasks.store.schedules import editing, revising
+from django_bgtasks.store.schedules import editing, validation
 
 logger = logging.getLogger(__name__)
 
 _COUNTERS = ("run_count", "last_run_at", "last_task_id", "skip_count", "last_skipped_at")
-# Each may be as large as `MAX_PAYLOAD`.
+# Payloads are read a few at a time, as each may be as large as `MAX_PAYLOAD`.
 _PAYLOADS_AT_ONCE = 100
 _BLOCKED_DELAY = 0.25
 
-# When to try again each schedule whose unique run has met a caller's uncommitted equal call.
-# It stays due meanwhile, as the caller may roll back.
+# When to try again each schedule whose unique task has a duplicate in a caller's open
+# transaction. The schedule stays due meanwhile, as the caller may roll back.
 _blocked_until: dict[int, float] = {}
 
 
 @transactional
 def fire_due() -> int:
-    """Fire a batch of the schedules whose time has come. Return how many moved on."""
+    """Fire a batch of the schedules whose time has come. Return how many advanced."""
     now, began = clock.now(), monotonic()
     for pk, until in _blocked_until.copy().items():
         if until <= began:
@@ -42,15 +46,15 @@ def fire_due() -> int:
     if _blocked_until:
         due = due.exclude(pk__in=among(_blocked_until.copy()))
     ids = list(locking(due).values_list("pk", flat=True)[: editing.BATCH])
-    blocked = lock_waits.skip_blocked(lambda part: _fire_sound_ones(part, now), ids)
-    # However many there are, they get a tenth of the time at most.
+    blocked = lock_waits.skip_blocked(lambda part: _fire_or_set_aside(part, now), ids)
+    # However many are blocked, trying them again takes a tenth of the time at most.
     delay = max(_BLOCKED_DELAY, 10 * (monotonic() - began))
     _blocked_until.update(dict.fromkeys(blocked, monotonic() + delay))
     return len(ids) - len(blocked)
 
 
-def _fire_sound_ones(ids: list[int], now: datetime) -> None:
-    """Halve a batch that fails, until only the broken schedules are left to be set aside."""
+def _fire_or_set_aside(ids: list[int], now: datetime) -> None:
+    """Fire a batch. If that fails, halve it until the broken schedules are found."""
     rows = Schedule.rows.filter(pk__in=among(ids))
     try:
         with atomic(queue_alias()):
@@ -61,30 +65,30 @@ def _fire_sound_ones(ids: list[int], now: datetime) -> None:
         if len(ids) == 1:
             editing.set_aside(rows, f"It cannot be fired. {type(error).__name__}: {error!s:.500}")
             return
-        _fire_sound_ones(ids[: len(ids) // 2], now)
-        _fire_sound_ones(ids[len(ids) // 2 :], now)
+        _fire_or_set_aside(ids[: len(ids) // 2], now)
+        _fire_or_set_aside(ids[len(ids) // 2 :], now)
 
 
-def _fire(due: "QuerySet[Schedule]", now: datetime) -> None:
+def _fire(due: QuerySet[Schedule], now: datetime) -> None:
     rows = list(due.defer("payload", "options").order_by("next_run_at", "pk"))
     unfinished = _unfinished([row.last_task_id for row in rows if row.last_task_id])
     firing = []
     for row in rows:
         assert row.next_run_at is not None
         tick, times = clock.aware(row.next_run_at), row.timetable
-        if not times.covers(now - revising.LATENESS):
+        if not times.covers(now - validation.GRACE):
             _skip(row, now, "its end has passed")
-        # A one-off has no later tick to make up for a skip.
+        # A schedule with `at` is never skipped, as it has no later tick.
         elif row.last_task_id in unfinished and not (row.overlap or row.at):
             _skip(row, now, f"its last run, task #{row.last_task_id}, has not ended")
         else:
             row.run_count, row.last_run_at = row.run_count + 1, now
             firing.append(row)
-        # Counting from now makes this the one run for all the ticks that were missed.
-        revising.settle(row, times.next_after(now, tick))
+        # The next tick counts from now, so one run makes up for all that were missed.
+        validation.set_next_tick(row, times.next_after(now, tick))
     for row, task_id in zip(firing, enqueue.enqueue_many(_calls(firing)), strict=True):
         row.last_task_id = task_id
-    editing.write(rows, (*revising.SETTLED, *_COUNTERS))
+    editing.write(rows, (*validation.STATE_FIELDS, *_COUNTERS))
 
 
 def _unfinished(task_ids: list[int]) -> set[int]:
@@ -92,7 +96,8 @@ def _unfinished(task_ids: list[int]) -> set[int]:
     return {task_id for task_id, status in statuses if status not in ENDED}
 
 
-def _skip(row: "Schedule", now: datetime, reason: str) -> None:
+def _skip(row: Schedule, now: datetime, reason: str) -> None:
+    """Count a skipped tick. Only the first skip after each run is a warning."""
     skipped, ran = row.last_skipped_at, row.last_run_at
     is_repeat = skipped is not None and ran is not None and skipped > ran
     level = logging.DEBUG if is_repeat else logging.WARNING
@@ -100,8 +105,8 @@ def _skip(row: "Schedule", now: datetime, reason: str) -> None:
     row.skip_count, row.last_skipped_at = row.skip_count + 1, now
 
 
-def _calls(rows: list["Schedule"]) -> Iterator[Call]:
+def _calls(rows: list[Schedule]) -> Iterator[Call]:
     for batch in batches(rows, _PAYLOADS_AT_ONCE):
         stored = Schedule.rows.filter(pk__in=among(row.pk for row in batch))
         payloads = dict(stored.values_list("pk", "payload"))
-        yield from (revising.call_of(row, payloads[row.pk]) for row in batch)
+        yield from (validation.prepared_call(row, payloads[row.pk]) for row in batch)

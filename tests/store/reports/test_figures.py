@@ -6,11 +6,12 @@ from datetime import timedelta
 
 import pytest
 from django.db import connections
+from django.db.models import Value
 
 from django_bgtasks.db import clock
-from django_bgtasks.models import Checkpoint, Progress, Tally
+from django_bgtasks.models import Checkpoint, Dependency, Progress, Tally
 from django_bgtasks.store import stats
-from django_bgtasks.store.reports import overview, trends
+from django_bgtasks.store.reports import lineage, overview
 from django_bgtasks.store.reports.overview import Count
 from django_bgtasks.store.stats import Counts, Tallies
 from django_bgtasks.task.queues import pause_queue
@@ -103,14 +104,26 @@ def test_failures_are_grouped_by_task_and_error_with_the_latest_first():
     assert recent.last_age < 900 < 5000 <= recent.first_age
 
 
+@pytest.mark.parametrize("no_task", [0, -1])
+def test_a_workers_reminder_is_no_dependant(no_task):
+    parent, dependant = add_task("failed"), add_task("waiting")
+    Dependency.objects.create(task_id=Value(no_task), parent=parent)
+    assert lineage.around(parent.pk) is None
+
+    Dependency.objects.create(task=dependant, parent=parent)
+    found = lineage.around(parent.pk)
+
+    assert (found.dependants, found.edges) == (Count(1), [(parent.pk, dependant.pk)])
+
+
 @pytest.mark.parametrize("use_tz", [True, False])
 def test_merging_changes_no_figure_and_forgets_only_old_periods(use_tz, settings):
     settings.USE_TZ, settings.TIME_ZONE = use_tz, "Asia/Kolkata"
     now = clock.now()
 
     def figures():
-        sums = [sum(c.succeeded for _, c in trends.series(s, now)) for s in trends.SPANS.values()]
-        return sums, trends.by_name(trends.SPANS["day"], now), trends.totals()
+        sums = [sum(c.succeeded for _, c in stats.series(s, now)) for s in stats.SPANS.values()]
+        return sums, stats.by_name(stats.SPANS["day"], now), stats.totals()
 
     for rounds in (1, 2):
         for hours, number in [(0, 1), (0, 2), (5, 10), (50, 100), (500, 1000)]:
@@ -137,7 +150,7 @@ def test_totals_never_dip_while_several_hosts_write_and_merge(transactional_db):
         for _ in range(15):
             Tallies({("a", "q"): Counts(succeeded=1, run_seconds=0.1)}).write()
             stats.merge()
-            total = trends.totals()["a", "q"]
+            total = stats.totals()["a", "q"]
             seen.append((total.succeeded, total.run_seconds))
         connections.close_all()
         return seen
@@ -146,7 +159,7 @@ def test_totals_never_dip_while_several_hosts_write_and_merge(transactional_db):
         readings = [future.result() for future in [pool.submit(host) for _ in range(3)]]
 
     assert all(seen == sorted(seen) for seen in readings)
-    assert trends.totals()["a", "q"].succeeded == 45
+    assert stats.totals()["a", "q"].succeeded == 45
 
 
 def test_a_worker_merges_what_workers_counted(start_worker):
