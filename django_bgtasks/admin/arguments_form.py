@@ -29,12 +29,10 @@ class ArgumentField(forms.CharField):
         self, label: str, parameter: arguments.Parameter | None, value: object, masked: object
     ) -> None:
         self.parameter, self.value = parameter, value
-        text = "" if value is _OMITTED else codec.encode(masked)
-        text = (
-            msgspec.json.format(text, indent=2 if len(text) > _MAX_LINE_LENGTH else 0)
-            if text
-            else ""
-        )
+        text = ""
+        if value is not _OMITTED:
+            encoded = codec.encode(masked)
+            text = msgspec.json.format(encoded, indent=2 if len(encoded) > _MAX_LINE_LENGTH else 0)
         rows = min(text.count("\n") + 1 + len(text) // 400, 20)
         widget = forms.Textarea({"rows": rows, "spellcheck": "false", "autocomplete": "off"})
         super().__init__(label=label, initial=text, required=False, widget=widget)
@@ -124,6 +122,6 @@ class ArgumentsForm(forms.Form):
                 # The code has since dropped the limit, or a parameter that the template names.
                 function = function.using(limit_key=None)
         call = function.prepare(*args, **kwargs)
-        return (
-            limits.key_of(call) if self.task.limit_key and call.limit_key else self.task.limit_key
-        )
+        if self.task.limit_key and call.limit_key:
+            return limits.key_of(call)
+        return self.task.limit_key

@@ -74,6 +74,7 @@ class ScheduleForm(_ModelForm):
     class Meta:
         model = Schedule
         fields = ("name", "task_name", "options", *TIMING_FIELDS, "overlap")
+        labels = {"max_runs": _("Maximum runs")}
         help_texts = {
             "overlap": _("If this is off, a run is skipped while the previous one is unfinished.")
         }

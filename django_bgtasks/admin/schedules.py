@@ -197,13 +197,9 @@ class ScheduleAdmin(_ModelAdmin):
 
     @admin.display(description=_("runs"), ordering="run_count")
     def runs(self, schedule: Schedule) -> str:
-        count = (
-            f"{schedule.run_count} / {schedule.max_runs}"
-            if schedule.max_runs
-            else schedule.run_count
-        )
+        count = f"{schedule.run_count}" + (f" / {schedule.max_runs}" if schedule.max_runs else "")
         if not self.admin_site.is_registered(Task):
-            return str(count)
+            return count
         url = admin_url(self.admin_site, "task_changelist")
         return format_html('<a href="{}?schedule_id={}">{}</a>', url, schedule.pk, count)
 
@@ -223,49 +219,32 @@ class ScheduleAdmin(_ModelAdmin):
             schedules = schedules.filter(status=ScheduleStatus.OFF)
         elif action == "disable":
             schedules = schedules.exclude(status=ScheduleStatus.OFF)
-        done = [
-            schedule
-            for batch in batches(schedules)
-            for schedule in self._apply_batch(request, action, batch)
-        ]
+        changed: list[Schedule] = []
+        for batch in batches(schedules):
+            changed += self._apply_batch(request, action, batch)
         entry, message = _ACTIONS[action]
-        for batch in batches(done):
+        for batch in batches(changed):
             LogEntry.objects.log_actions(request.user.pk, batch, CHANGE, str(entry))  # type: ignore[arg-type]
-        level = messages.SUCCESS if len(done) == chosen > 0 else messages.WARNING
-        self.message_user(request, message % {"count": len(done), "chosen": chosen}, level)
+        level = messages.SUCCESS if len(changed) == chosen > 0 else messages.WARNING
+        self.message_user(request, message % {"count": len(changed), "chosen": chosen}, level)
 
     def _apply_batch(
-        self, request: HttpRequest, action: str, schedules: list[Schedule]
+        self, request: HttpRequest, action: str, batch: list[Schedule]
     ) -> list[Schedule]:
         """Return the schedules that changed. If one is invalid, the rest are done one by one."""
+        queryset = Schedule.objects.filter(pk__in=among(each.pk for each in batch))
         try:
-            getattr(
-                Schedule.objects.filter(pk__in=among(schedule.pk for schedule in schedules)), action
-            )()
+            getattr(queryset, action)()
         except ValidationError as error:
-            if len(schedules) > 1:
-                return [
-                    schedule
-                    for each in schedules
-                    for schedule in self._apply_batch(request, action, [each])
-                ]
-            self.message_user(
-                request, f"{schedules[0]}: {' '.join(error.messages)}", messages.ERROR
-            )
+            if len(batch) > 1:
+                return [each for each in batch if self._apply_batch(request, action, [each])]
+            messages.error(request, f"{batch[0]}: {' '.join(error.messages)}")
             return []
-        return schedules
+        return batch
 
 
 def _next_runs_context(schedule: Schedule, runs: list[datetime]) -> Context:
     now = clock.now()
-    return {
-        "rule": schedule.describe(),
-        "runs": [
-            (
-                format_date(run, "D j M Y, H:i:s"),
-                run.tzname(),
-                formatting.relative((run - now).total_seconds()),
-            )
-            for run in runs
-        ],
-    }
+    # The template gets text, as it would convert a datetime to the current zone.
+    shown = [(format_date(run, "D j M Y, H:i:s"), run.tzname(), run - now) for run in runs]
+    return {"rule": schedule.describe(), "runs": shown}

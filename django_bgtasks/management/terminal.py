@@ -3,7 +3,7 @@
 import json
 import time
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
 import msgspec
@@ -73,12 +73,13 @@ class Terminal:
         for label, value in shown:
             self.line(f"{label:{width}}  {value}")
 
-    def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        """Print aligned columns. One whose heading starts with ">" is aligned to the right."""
+    def table(self, rows: Sequence[Mapping[str, object]]) -> None:
+        """Print rows whose keys are the headings. A leading ">" aligns a column to the right."""
         if self.as_json:
             return
+        headings = rows[0].keys()
         cells = [[heading.removeprefix(">").upper() for heading in headings]]
-        cells += [[_shorten(_cell(value)) for value in row] for row in rows]
+        cells += [[_shorten(_cell(value)) for value in row.values()] for row in rows]
         widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
         for row in cells:
             padded = []

@@ -8,7 +8,7 @@ from django.utils.translation import gettext_lazy as _
 from django_bgtasks.status import Status
 from django_bgtasks.store.reports.overview import Count, QueueState, WorkerState
 
-COUNTED_STATUSES = (Status.READY, Status.RUNNING, Status.SCHEDULED, Status.WAITING, Status.FAILED)
+_COUNTED = (Status.READY, Status.RUNNING, Status.SCHEDULED, Status.WAITING, Status.FAILED)
 
 
 class WorkerStatus(TextChoices):
@@ -44,7 +44,7 @@ def count_alive(workers: Iterable[WorkerState]) -> int:
 def task_counts(*queues: QueueState) -> dict[Status, Count]:
     """Return how many unfinished and failed tasks the queues hold together, by status."""
     totals = {}
-    for status in COUNTED_STATUSES:
+    for status in _COUNTED:
         counts: list[Count] = [getattr(queue, status.value) for queue in queues]
         is_capped = any(count.is_capped for count in counts)
         totals[status] = Count(sum(count.value for count in counts), is_capped)

@@ -15,6 +15,7 @@ from django_bgtasks.store.reports.overview import Count, FailureGroup
 
 register = template.Library()
 register.filter("duration", formatting.duration)
+register.filter("from_now", formatting.relative)
 register.filter("worker_status", health.worker_status)
 
 

@@ -49,6 +49,14 @@ def test_another_hosts_worker_does_not_vouch_for_this_one(bgtasks, settings):
     assert bgtasks("health").code == 0
 
 
+def test_status_and_health_agree_that_a_worker_is_stalled(bgtasks):
+    register(1)
+    WorkerProcess.objects.update(is_stalled=True)
+
+    assert bgtasks("status").out.rstrip().endswith("stalled")
+    assert "cannot record outcomes" in bgtasks("health").err
+
+
 def test_a_stuck_task_is_flagged_but_restarts_no_container_unless_asked(bgtasks):
     register(1)
     task = private.enqueue()

@@ -30,31 +30,12 @@ class Command(BaseCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
         add("--queues", metavar="NAME[:WEIGHT],...", help="The queues to serve. Default: all.")
-        add("--processes", type=int, metavar="N", help="How many processes run tasks. Default: 1.")
-        add(
-            "--threads",
-            type=int,
-            metavar="N",
-            help="How many sync tasks a process runs at once. Default: 8.",
-        )
-        add(
-            "--async-tasks",
-            type=int,
-            metavar="N",
-            help="How many async tasks a process runs at once. Default: 100.",
-        )
-        add(
-            "--prefetch",
-            metavar="N|auto",
-            help="How many claimed tasks a process may hold. Default: auto.",
-        )
-        add("--burst", action="store_const", const=True, help="Exit when nothing is due.")
-        add(
-            "--grace",
-            type=float,
-            metavar="SECONDS",
-            help="How long to wait for running tasks when stopping. Default: 25.",
-        )
+        add("--processes", type=int, metavar="N", help="Processes that run tasks. Default: 1.")
+        add("--threads", type=int, metavar="N", help="Task threads per process. Default: 8.")
+        add("--async-tasks", type=int, metavar="N", help="Async tasks per process. Default: 100.")
+        add("--prefetch", metavar="N|auto", help="Tasks that a process may hold. Default: auto.")
+        add("--burst", action="store_const", const=True, help="Exit when no task is due.")
+        add("--grace", type=float, metavar="SECONDS", help="Shutdown timeout. Default: 25.")
         add("--max-tasks", type=int, metavar="N", help="Replace a process after this many tasks.")
         add("--max-memory", type=int, metavar="MB", help="Replace a process that uses more memory.")
         add("--pidfile", metavar="FILE", help="Write the process id to this file.")

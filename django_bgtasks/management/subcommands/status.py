@@ -8,7 +8,6 @@ from django_bgtasks.store.reports import overview
 from django_bgtasks.store.reports.overview import FailureGroup, QueueState, WorkerState
 
 _MAX_FAILURE_GROUPS = 10
-_NORMAL = (WorkerStatus.BUSY, WorkerStatus.IDLE)
 
 
 class Status(Subcommand):
@@ -30,12 +29,20 @@ class Status(Subcommand):
                 "stuck": stuck,
             }
         )
-        self._queues(queues)
+        if queues:
+            self.terminal.table([_queue_row(queue) for queue in queues])
+        else:
+            self.terminal.line("No queue has a task.")
         self.terminal.line()
-        self._workers(workers)
+        if workers:
+            self.terminal.table([_worker_row(worker) for worker in workers])
+        else:
+            self.terminal.line("No worker is running.")
         if groups:
             self.terminal.line()
-            self._failures(groups)
+            self.terminal.table([_failure_row(group) for group in groups[:_MAX_FAILURE_GROUPS]])
+        if len(groups) > _MAX_FAILURE_GROUPS:
+            self.terminal.line(f"Use --json to see all {len(groups):,} groups of failures.")
         warnings = [
             f"No worker serves {state.name}. Start one with `manage.py run_bgtasks`."
             for state in queues
@@ -46,62 +53,34 @@ class Status(Subcommand):
         for warning in warnings:
             self.terminal.line(warning)
 
-    def _queues(self, queues: list[QueueState]) -> None:
-        if not queues:
-            self.terminal.line("No queue has a task.")
-            return
-        self.terminal.table(
-            [
-                "queue",
-                *(f">{status}" for status in health.COUNTED_STATUSES),
-                ">workers",
-                ">oldest",
-                "",
-            ],
-            [
-                (
-                    state.name,
-                    *health.task_counts(state).values(),
-                    state.workers,
-                    None if state.oldest_age is None else formatting.duration(state.oldest_age),
-                    "paused" if state.paused else "",
-                )
-                for state in queues
-            ],
-        )
 
-    def _workers(self, workers: list[WorkerState]) -> None:
-        if not workers:
-            self.terminal.line("No worker is running.")
-            return
-        self.terminal.table(
-            ["worker", "queues", ">threads", ">tasks", ">heartbeat", ""],
-            [
-                (
-                    state.process,
-                    ",".join(state.process.queues or ["all"]),
-                    state.process.threads,
-                    state.held,
-                    formatting.relative(-state.silent_for),
-                    "" if (status := health.worker_status(state)) in _NORMAL else status,
-                )
-                for state in workers
-            ],
-        )
+def _queue_row(queue: QueueState) -> dict[str, object]:
+    return {
+        "queue": queue.name,
+        **{f">{status}": count for status, count in health.task_counts(queue).items()},
+        ">workers": queue.workers,
+        ">oldest": None if queue.oldest_age is None else formatting.duration(queue.oldest_age),
+        "": "paused" if queue.paused else "",
+    }
 
-    def _failures(self, groups: list[FailureGroup]) -> None:
-        self.terminal.table(
-            [">failed", "name", "error", ">latest", ">id"],
-            [
-                (
-                    each.tasks,
-                    each.name,
-                    each.error_type,
-                    formatting.relative(-each.last_age),
-                    each.newest_id,
-                )
-                for each in groups[:_MAX_FAILURE_GROUPS]
-            ],
-        )
-        if len(groups) > _MAX_FAILURE_GROUPS:
-            self.terminal.line(f"Use --json to see all {len(groups):,} groups of failures.")
+
+def _worker_row(worker: WorkerState) -> dict[str, object]:
+    status = health.worker_status(worker)
+    return {
+        "worker": worker.process,
+        "queues": ",".join(worker.process.queues or ["all"]),
+        ">threads": worker.process.threads,
+        ">tasks": worker.held,
+        ">heartbeat": formatting.relative(-worker.silent_for),
+        "": "" if status in (WorkerStatus.BUSY, WorkerStatus.IDLE) else status,
+    }
+
+
+def _failure_row(group: FailureGroup) -> dict[str, object]:
+    return {
+        ">failed": group.tasks,
+        "name": group.name,
+        "error": group.error_type,
+        ">latest": formatting.relative(-group.last_age),
+        ">id": group.newest_id,
+    }

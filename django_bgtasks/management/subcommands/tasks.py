@@ -8,7 +8,7 @@ from django_bgtasks.management.subcommands.base import Subcommand, add_filters, 
 from django_bgtasks.management.terminal import Terminal, pluralized
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import filters, serializers
-from django_bgtasks.presentation.serializers import TaskDetail, TaskSummary
+from django_bgtasks.presentation.serializers import TaskDetail, TaskError, TaskSummary
 from django_bgtasks.status import WaitingFor
 from django_bgtasks.store.reports import listing
 
@@ -34,10 +34,7 @@ class List(Subcommand):
         tasks = self._find(filters.read(self.filter_flags(), "list"), limit + 1)
         self.terminal.json(tasks[:limit])
         if tasks:
-            self.terminal.table(
-                [">id", "status", "name", "queue", ">priority", ">attempts", "created", "note"],
-                map(_row, tasks[:limit]),
-            )
+            self.terminal.table([_task_row(task) for task in tasks[:limit]])
         else:
             self.terminal.note("No task matches.")
         if len(tasks) > limit:
@@ -103,15 +100,30 @@ def show(task: TaskDetail, terminal: Terminal) -> None:
         terminal.block("Description", task.description)
     if task.error:
         terminal.line()
-        rows = [(each.attempt, each.created_at, each.type, each.message) for each in task.errors]
-        terminal.table([">attempt", "when", "error", "message"], rows)
+        terminal.table([_error_row(error) for error in task.errors])
         terminal.block("Last error", task.error.traceback or task.error.message)
 
 
-def _row(task: TaskSummary) -> tuple[object, ...]:
-    note = task.error_type if task.status == "failed" else task.title
-    counts = task.priority, task.attempts
-    return task.id, task.status, task.name, task.queue_name, *counts, task.created_at, note
+def _task_row(task: TaskSummary) -> dict[str, object]:
+    return {
+        ">id": task.id,
+        "status": task.status,
+        "name": task.name,
+        "queue": task.queue_name,
+        ">priority": task.priority,
+        ">attempts": task.attempts,
+        "created": task.created_at,
+        "note": task.error_type if task.status == "failed" else task.title,
+    }
+
+
+def _error_row(error: TaskError) -> dict[str, object]:
+    return {
+        ">attempt": error.attempt,
+        "when": error.created_at,
+        "error": error.type,
+        "message": error.message,
+    }
 
 
 def _status(task: TaskDetail) -> str:
