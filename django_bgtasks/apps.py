@@ -1,5 +1,11 @@
+"""Registers the app with Django."""
+
+from importlib import import_module
+
 from django.apps import AppConfig
 from django.utils.translation import gettext_lazy as _
+
+from django_bgtasks.db import sqlite_modes
 
 
 class BgtasksConfig(AppConfig):
@@ -9,6 +15,6 @@ class BgtasksConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from django_bgtasks.db import sqlite_modes
-
+        # Importing it registers the checks. It imports the models, so it has to wait until now.
+        import_module("django_bgtasks.checks")
         sqlite_modes.install()

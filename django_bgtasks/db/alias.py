@@ -1,4 +1,4 @@
-"""Which of the project's databases the queue lives on."""
+"""Finds which of the project's databases the queue lives on."""
 
 from functools import cache
 

@@ -1,40 +1,13 @@
-"""Time on the database's clock, stored as UTC whatever `USE_TZ` and `TIME_ZONE` say."""
+"""Reads the database's clock, and converts times to and from the UTC in which they are stored."""
 
 from datetime import UTC, datetime
 
 from django.conf import settings
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
 
+from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.alias import queue_connection
-
-_NOW = {
-    "postgresql": "statement_timestamp()",
-    "mysql": "UTC_TIMESTAMP(6)",
-    "sqlite": "strftime('%%Y-%%m-%%d %%H:%%M:%%f000', 'now')",
-}
-_LATER = {
-    "postgresql": "(statement_timestamp() + ({}) * interval '1 second')",
-    "mysql": "(UTC_TIMESTAMP(6) + INTERVAL ROUND(({}) * 1000000) MICROSECOND)",
-    "sqlite": "strftime('%%Y-%%m-%%d %%H:%%M:%%f000', julianday('now') + ({}) / 86400.0)",
-}
-_UNTIL = {
-    "postgresql": "date_part('epoch', {} - statement_timestamp())",
-    "mysql": "(TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), {}) * 1e-6)",
-    "sqlite": "((julianday({}) - julianday('now')) * 86400)",
-}
-
-
-def now_sql(vendor: str, plus_seconds: str | None = None) -> str:
-    return _NOW[vendor] if plus_seconds is None else _LATER[vendor].format(plus_seconds)
-
-
-def until_sql(vendor: str, instant: str) -> str:
-    return _UNTIL[vendor].format(instant)
-
-
-def utc_sql(vendor: str, instant: str) -> str:
-    """Select an instant as a naive time in UTC, whatever zone the session is in."""
-    return f"({instant} AT TIME ZONE 'UTC')" if vendor == "postgresql" else instant
 
 
 def aware(value: datetime) -> datetime:
@@ -49,22 +22,36 @@ def as_shown(value: datetime) -> datetime:
     return value if settings.USE_TZ else timezone.make_naive(value, timezone.get_default_timezone())
 
 
-def to_database(value: datetime, vendor: str) -> datetime | str:
-    if vendor == "postgresql":
+def to_database(value: datetime, db: BaseDatabaseWrapper) -> datetime | str:
+    """Return `value` as a query parameter, in UTC whatever `USE_TZ` and `TIME_ZONE` say."""
+    if db.features.supports_timezones:
         return aware(value)
     # SQLite compares these as text, so every one has all six decimals.
     return aware(value).replace(tzinfo=None).isoformat(" ", "microseconds")
 
 
 def from_database(value: datetime | str) -> datetime:
-    """Read what `utc_sql` selects."""
+    """Return the aware time for a value that was selected with `Dialect.utc_sql`."""
     naive = datetime.fromisoformat(value) if isinstance(value, str) else value
     return naive.replace(tzinfo=UTC)
 
 
 def now() -> datetime:
     """Ask the database for the time, aware and in UTC."""
-    db = queue_connection()
-    with db.cursor() as cursor:
-        cursor.execute(f"SELECT {utc_sql(db.vendor, now_sql(db.vendor))}", ())
+    dialect = queue_dialect()
+    with queue_connection().cursor() as cursor:
+        cursor.execute(f"SELECT {dialect.utc_sql(dialect.now_sql())}", ())
         return from_database(cursor.fetchone()[0])
+
+
+# These three go once their callers ask the dialect.
+def now_sql(vendor: str, plus_seconds: str | None = None) -> str:
+    return queue_dialect().now_sql(plus_seconds)
+
+
+def until_sql(vendor: str, instant: str) -> str:
+    return queue_dialect().until_sql(instant)
+
+
+def utc_sql(vendor: str, instant: str) -> str:
+    return queue_dialect().utc_sql(instant)

@@ -1,4 +1,4 @@
-"""The model field and the expressions for times on the database's clock."""
+"""Defines the model field and the ORM expressions for times on the database's clock."""
 
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -6,42 +6,38 @@ from typing import TYPE_CHECKING, Any
 from django.conf import settings
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models.sql.compiler import SQLCompiler
 
-from django_bgtasks.db.clock import (
-    as_shown,
-    from_database,
-    now_sql,
-    to_database,
-    until_sql,
-    utc_sql,
-)
+from django_bgtasks.db import clock, dialect_of
 
 if TYPE_CHECKING:
+    from django.db.models.sql.compiler import _AsSqlType, _ParamsT
+
     _DateTimeField = models.DateTimeField[Any, Any]
 else:
     _DateTimeField = models.DateTimeField
 
 
 class InstantField(_DateTimeField):
-    """A datetime that never repeats or skips an hour, even with `USE_TZ = False`."""
+    """A datetime stored in UTC, so that no hour repeats or is skipped, even without `USE_TZ`."""
 
     def get_db_prep_value(
-        self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False
-    ) -> Any:
+        self, value: object, connection: BaseDatabaseWrapper, prepared: bool = False
+    ) -> object:
         value = value if prepared else self.get_prep_value(value)
-        return to_database(value, connection.vendor) if isinstance(value, datetime) else value
+        return clock.to_database(value, connection) if isinstance(value, datetime) else value
 
-    def select_format(self, compiler: Any, sql: str, params: Any) -> tuple[str, Any]:
+    def select_format(self, compiler: SQLCompiler, sql: str, params: "_ParamsT") -> "_AsSqlType":
         if settings.USE_TZ or compiler.query.subquery:
             return sql, params
-        return utc_sql(compiler.connection.vendor, sql), params
+        return dialect_of(compiler.connection).utc_sql(sql), params
 
     def from_db_value(
         self, value: datetime | None, expression: object, connection: BaseDatabaseWrapper
     ) -> datetime | None:
-        if value is None or (connection.vendor == "postgresql" and settings.USE_TZ):
+        if value is None or (connection.features.supports_timezones and settings.USE_TZ):
             return value
-        return as_shown(from_database(value))
+        return clock.as_shown(clock.from_database(value))
 
 
 class Now(models.Func):
@@ -50,18 +46,22 @@ class Now(models.Func):
     output_field = InstantField()
     allowed_default = False
 
-    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> tuple[str, Any]:
+    def as_sql(
+        self, compiler: SQLCompiler, connection: BaseDatabaseWrapper, *args: object, **extra: object
+    ) -> "_AsSqlType":
         if not self.source_expressions:
-            return now_sql(connection.vendor), ()
+            return dialect_of(connection).now_sql(), ()
         sql, params = compiler.compile(self.source_expressions[0])
-        return now_sql(connection.vendor, sql), params
+        return dialect_of(connection).now_sql(sql), params
 
 
 class SecondsUntil(models.Func):
-    """Seconds from the database's time to an instant; negative once it has passed."""
+    """The seconds from the database's time to an instant, negative once it has passed."""
 
     output_field = models.FloatField()
 
-    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> tuple[str, Any]:
+    def as_sql(
+        self, compiler: SQLCompiler, connection: BaseDatabaseWrapper, *args: object, **extra: object
+    ) -> "_AsSqlType":
         sql, params = compiler.compile(self.source_expressions[0])
-        return until_sql(connection.vendor, sql), params
+        return dialect_of(connection).until_sql(sql), params

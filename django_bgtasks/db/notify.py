@@ -1,39 +1,43 @@
-"""Hints that there is work. Polling finds whatever a lost hint would have told."""
+"""Notifies workers that there is work. If a notification is lost, they find the work by polling."""
 
 import logging
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.conf import settings
+from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_connection
+
+if TYPE_CHECKING:
+    from django.db.backends.postgresql.operations import DatabaseOperations
 
 logger = logging.getLogger(__name__)
 
 CHANNEL = "bgtasks"
-# Apart, so that a hint wakes only the processes that act on it.
+# A second channel, so that a notification wakes only the processes that act on it.
 HOUSEKEEPING_CHANNEL = "bgtasks_housekeeping"
 # A topic is a queue's name or one of these, which no queue can be called.
 ANY_QUEUE = ",any"
 HOUSEKEEPING = ",housekeeping"
 CANCELLED = ",cancelled"
 # A process repeats a topic no sooner than this. Listeners look again once it has passed,
-# which finds the commits whose hint was held back, even if their process has exited since.
+# and so find the commits that sent nothing, even if their process has exited since.
 QUIET_PERIOD = 0.005
 _MOST_TOPICS = 20
 
-# Called for hints from this very process, on every database.
+# These are called with the topics that this very process sends, on every database.
 local_listeners: list[Callable[[str], None]] = []
 _sent_at: dict[str, float] = {}
 
 
 def wake(topics: Collection[str], db: BaseDatabaseWrapper | None = None) -> None:
-    """Send `topics` after the commit: NOTIFY inside it would serialise every such commit."""
+    """Send `topics` after the commit. Transactions that hold a NOTIFY commit one at a time."""
     db = db or queue_connection()
     if not topics or not (local_listeners or can_notify(db)):
         return
@@ -46,7 +50,8 @@ def wake(topics: Collection[str], db: BaseDatabaseWrapper | None = None) -> None
 
 
 def can_notify(db: BaseDatabaseWrapper) -> bool:
-    return db.vendor == "postgresql" and settings.NOTIFY
+    """Return whether notifications reach other processes."""
+    return dialect_of(db).has_notify and settings.NOTIFY
 
 
 def _send(db: BaseDatabaseWrapper, topics: Collection[str]) -> None:
@@ -71,7 +76,7 @@ def _send(db: BaseDatabaseWrapper, topics: Collection[str]) -> None:
 
 @lru_cache(maxsize=256)
 def _notify_sql(topic: str) -> str:
-    """NOTIFY takes no parameters, but is quicker than `pg_notify()` and never goes to a standby."""
+    # NOTIFY takes no parameters, but is quicker than `pg_notify()` and never goes to a standby.
     channel = HOUSEKEEPING_CHANNEL if topic == HOUSEKEEPING else CHANNEL
-    db: Any = queue_connection()
-    return str(db.ops.compose_sql(f"NOTIFY {channel}, %s", [topic])).replace("%", "%%")
+    operations = cast("DatabaseOperations", queue_connection().ops)
+    return str(operations.compose_sql(f"NOTIFY {channel}, %s", [topic])).replace("%", "%%")

@@ -11,17 +11,20 @@ import threading
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from django.core.signals import request_finished, request_started
 from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.backends.sqlite3.base import DatabaseWrapper
 
+from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_alias, queue_connection
+from django_bgtasks.db.sqlite import set_transaction_mode, transaction_mode
 
 # Seconds that one try at WAL may delay a new connection. The next connection tries again.
-_PATIENCE = 0.1
+_WAL_TIMEOUT = 0.1
 
 
 @dataclass
@@ -43,30 +46,46 @@ _request = _Request()
 
 
 def install() -> None:
-    """Act on each new connection. This opens none."""
+    """Set the modes on each connection that is opened from now on."""
     connection_created.connect(_on_connect)
     if any(database["ATOMIC_REQUESTS"] for database in connections.settings.values()):
         request_started.connect(_on_request)
         request_finished.connect(_on_request)
 
 
-def is_test_database(db: DatabaseWrapper) -> bool:
+def unsafe_modes(db: BaseDatabaseWrapper) -> str | None:
+    """Describe the modes of an SQLite file, if they let a worker lock the site's queries out."""
+    if not _is_file(db):
+        return None
+    with db.cursor() as cursor:
+        [journal] = cursor.execute("PRAGMA journal_mode").fetchone()
+    mode = transaction_mode(db) or "DEFERRED"
+    if (journal == "wal" or _is_test_database(db)) and mode != "DEFERRED":
+        return None
+    return f"journal mode {journal.upper()} and transaction mode {mode}"
+
+
+def _is_file(db: BaseDatabaseWrapper) -> TypeGuard[DatabaseWrapper]:
+    return db.vendor == "sqlite" and not dialect_of(db).is_in_memory(db)
+
+
+def _is_test_database(db: DatabaseWrapper) -> bool:
     """Return whether this is the file that tests run on, or a parallel run's copy of it."""
     stem, suffix = map(re.escape, os.path.splitext(db.settings_dict["TEST"]["NAME"] or ""))
     return bool(re.fullmatch(rf"{stem}(_\d+)?{suffix}", str(db.settings_dict["NAME"])))
 
 
-def _on_connect(connection: Any, **kwargs: object) -> None:
-    if connection.vendor != "sqlite" or connection.is_in_memory_db():
+def _on_connect(connection: BaseDatabaseWrapper, **kwargs: object) -> None:
+    if not _is_file(connection):
         return
     is_probe = isinstance(connection.settings_dict["OPTIONS"].get("factory"), _JournalWatch)
     if is_probe or connection.alias != queue_alias():
         return
     wanted = _wanted.setdefault(str(connection.settings_dict["NAME"]), _Wanted())
-    wanted.immediate &= connection.transaction_mode is None
+    wanted.immediate &= transaction_mode(connection) is None
     if wanted.wal:
         _probe(connection, wanted)
-    _set_transaction_mode(connection)
+    _choose_transaction_mode(connection)
 
 
 def _on_request(
@@ -76,16 +95,15 @@ def _on_request(
 ) -> None:
     method = (environ or {}).get("REQUEST_METHOD") or (scope or {}).get("method")
     _request.only_reads = method in ("GET", "HEAD", "OPTIONS")
-    _set_transaction_mode(queue_connection())
+    _choose_transaction_mode(queue_connection())
 
 
-def _set_transaction_mode(db: Any) -> None:
+def _choose_transaction_mode(db: BaseDatabaseWrapper) -> None:
     wanted = _wanted.get(str(db.settings_dict["NAME"]))
     if wanted and wanted.immediate and "transaction_mode" not in db.settings_dict["OPTIONS"]:
         # If each page view took the one write lock, the site would serve them one at a time.
         is_page_view = db.settings_dict["ATOMIC_REQUESTS"] and _request.only_reads
-        # The attribute is undocumented, but Django reads the option only before it connects.
-        db.transaction_mode = "DEFERRED" if is_page_view else "IMMEDIATE"
+        set_transaction_mode(db, "DEFERRED" if is_page_view else "IMMEDIATE")
 
 
 class _JournalWatch:
@@ -114,13 +132,13 @@ def _probe(db: DatabaseWrapper, wanted: _Wanted) -> None:
     """
     options = db.settings_dict["OPTIONS"]
     watch = _JournalWatch(options.get("factory", sqlite3.Connection))
-    options = {**options, "factory": watch, "timeout": _PATIENCE}
+    options = {**options, "factory": watch, "timeout": _WAL_TIMEOUT}
     with closing(type(db)({**db.settings_dict, "OPTIONS": options}, db.alias)) as probe:
         try:
             with probe.cursor() as cursor:
-                wanted.immediate &= vars(probe)["transaction_mode"] is None
+                wanted.immediate &= transaction_mode(probe) is None
                 # Django copies and deletes a test database's file without its log.
-                wanted.wal &= not (watch.saw_choice or is_test_database(db))
+                wanted.wal &= not (watch.saw_choice or _is_test_database(db))
                 # This fails if the database is read-only.
                 cursor.execute("BEGIN IMMEDIATE")
                 cursor.execute("ROLLBACK")

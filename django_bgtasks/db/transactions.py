@@ -1,80 +1,58 @@
-"""Short transactions that behave the same on every database."""
+"""Runs short transactions that behave the same on every database."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
+from math import inf
 from typing import Any, ParamSpec, TypeVar
 
 from django.db import OperationalError
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 from django.db.transaction import atomic
 
+from django_bgtasks.db import errors, queue_dialect
 from django_bgtasks.db.alias import queue_connection
-from django_bgtasks.db.sqlite_lock import FairWriter
-from django_bgtasks.db.tuning import ON_BEGIN, READ_COMMITTED
 
 P = ParamSpec("P")
-R = TypeVar("R")
+T = TypeVar("T")
 Rows = TypeVar("Rows", bound="QuerySet[Any, Any]")
 
 # Rows in one transaction: few enough that nothing waits long on their locks.
 BATCH = 1000
 _DEADLOCK_TRIES = 10
-# A key in the settings of a worker's private connections: a lock that they take turns by.
-TURNS = "BGTASKS_TURNS"
-_sqlite_writer = FairWriter()
 
 
-@contextmanager
-def write_transaction() -> Iterator[None]:
-    """`atomic()` on the queue's database, which on SQLite takes the write lock up front."""
-    db: Any = queue_connection()
-    if db.vendor != "sqlite" or db.in_atomic_block:
-        with atomic(db.alias):
-            yield
-        return
-    # A transaction that reads first fails at once, with no wait, if another wrote in between.
-    db.ensure_connection()
-    configured = db.transaction_mode
-    db.transaction_mode = "IMMEDIATE"
-    try:
-        with _sqlite_writer.transaction(db.alias):
-            yield
-    finally:
-        db.transaction_mode = configured
+def write_transaction() -> AbstractContextManager[None]:
+    """Return `atomic()` for the queue's database. On SQLite it takes the write lock up front."""
+    return queue_dialect().write_transaction(queue_connection())
 
 
 @contextmanager
 def transaction() -> Iterator[None]:
-    """A write transaction in which each statement sees what others have committed."""
-    db = queue_connection()
-    on_begin = _on_begin(db) if db.get_autocommit() else ""
-    with db.settings_dict.get(TURNS) or nullcontext(), write_transaction():
-        if on_begin:
+    """Open a write transaction in which each statement sees what others have committed."""
+    db, dialect = queue_connection(), queue_dialect()
+    begin_sql = db.get_autocommit() and dialect.begin_sql(db)
+    with dialect.write_transaction(db):
+        if begin_sql:
             with db.cursor() as cursor:
-                cursor.execute(on_begin)
+                cursor.execute(begin_sql)
         yield
 
 
-def _on_begin(db: BaseDatabaseWrapper) -> str:
-    # On PostgreSQL, Django leaves the default level to the server and the role.
-    is_stricter_mysql = db.vendor == "mysql" and "isolation_level" in db.settings_dict["OPTIONS"]
-    usual = READ_COMMITTED if db.vendor == "postgresql" or is_stricter_mysql else ""
-    return str(db.settings_dict.get(ON_BEGIN, usual))
+def transactional(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` in a `transaction()`, and again after a deadlock.
 
-
-def transactional(function: Callable[P, R]) -> Callable[P, R]:
-    """Run in a transaction, again after a deadlock, unless that undid a caller's work too."""
+    Inside a caller's transaction it runs only once, as a deadlock undoes the caller's work too.
+    """
 
     @wraps(function)
-    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
         for _ in range(_DEADLOCK_TRIES - 1 if queue_connection().get_autocommit() else 0):
             try:
                 with transaction():
                     return function(*args, **kwargs)
             except OperationalError as error:
-                if not _is_deadlock(error):
+                if not errors.is_deadlock(error):
                     raise
         with transaction():
             return function(*args, **kwargs)
@@ -82,12 +60,41 @@ def transactional(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
-def _is_deadlock(error: OperationalError) -> bool:
-    return error.args[:1] == (1213,) or getattr(error.__cause__, "sqlstate", None) == "40P01"
-
-
 def locking(rows: Rows, *, skip_locked: bool = True) -> Rows:
     """Lock `rows` as they are read. On SQLite the transaction already holds the only lock."""
     # The weaker lock leaves foreign keys to a task free to be checked.
     no_key = queue_connection().features.has_select_for_no_key_update
     return rows.select_for_update(skip_locked=skip_locked, no_key=no_key)
+
+
+def skip_blocked(
+    action: Callable[[list[T]], object], items: list[T], *, give_up_after: float = inf
+) -> list[T]:
+    """Apply `action` to the items for which it need not wait for a lock. Return the others.
+
+    This is for the locks that SKIP LOCKED cannot pass over: an insert waits for an uncommitted
+    row with the same unique key, and a delete for the rows that it cascades to. On MariaDB even
+    scanning past a locked row counts.
+
+    Call it in a transaction. A part that meets a lock is undone and halved, `give_up_after` times.
+    """
+    if not items:
+        return []
+    db = queue_connection()
+    blocked: list[T] = []
+    parts = [items]
+    with queue_dialect().shortest_lock_waits(db):
+        while parts:
+            part = parts.pop()
+            try:
+                with atomic(db.alias):
+                    action(part)
+            except OperationalError as error:
+                if not errors.is_lock_timeout(error):
+                    raise
+                give_up_after -= 1
+                if (half := len(part) // 2) and give_up_after > 0:
+                    parts += [part[half:], part[:half]]
+                else:
+                    blocked += part
+    return blocked

@@ -1,120 +1,135 @@
-"""Storing calls as tasks, inside whatever transaction the caller has open."""
+"""Enqueues calls as tasks, inside whatever transaction the caller has open."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
+from typing import cast
 
 from django_bgtasks import signals
-from django_bgtasks.db import clock, notify
+from django_bgtasks.db import clock, notify, queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.sql import batches, execute, fetch, id_list
 from django_bgtasks.db.transactions import locking, transactional, write_transaction
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
-from django_bgtasks.store import bulk, single
+from django_bgtasks.store import inserts
 from django_bgtasks.store.blocking import limits, unique
 from django_bgtasks.store.calls import Call
-from django_bgtasks.store.plans import topics_of
+
+_DEPENDENCIES_AT_ONCE = 5000
 
 
-def enqueue(call: Call) -> "Task":
-    """Store one call and return its task, or the unique twin that was already waiting."""
+def enqueue(call: Call) -> Task:
+    """Insert a task and return it.
+
+    If a task with the same unique key is still waiting, return that one instead.
+    """
     options = call.options
     if call.unique_key is None and not (options.depends_on or options.is_limited):
-        return _insert(call)
-    return _enqueue_with_holds(call)
-
-
-@transactional
-def _enqueue_with_holds(call: Call) -> "Task":
-    if call.unique_key is None:
-        [limit_key] = limits.declare([call])
-        task = _insert(call, limit_key=limit_key)
-        _add_dependencies([call], [task.pk])
-        return task
-    # On MySQL, an insert that gives way to its twin takes a shared lock, and two can deadlock.
-    if queue_connection().vendor != "mysql":
-        limit_key = limits.key_of(call) if call.options.is_limited else None
-        with suppress(single.TwinExists):
-            task = _insert(call, limit_key=limit_key, unique_key=call.unique_key)
-            limits.declare([call])
-            return task
-    [task_id] = _store([call])
-    # Under MySQL's REPEATABLE READ, only a locking read sees a twin newer than the snapshot.
-    return locking(Task.rows.all(), skip_locked=False).get(pk=task_id)
-
-
-def _insert(call: Call, **keys: str | None) -> "Task":
-    db = queue_connection()
-    task = single.insert(db, call, keys)
-    notify.wake(topics_of(call.options), db)
-    if signals.task_enqueued.receivers:
-        _announce([task.pk])
-    return task
+        return cast(Task, _insert(call))
+    return _enqueue_in_transaction(call)
 
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:
-    """Store all of `calls` or none, a chunk at a time. Return their ids in order."""
+    """Enqueue all of `calls` or none, a chunk at a time. Return their ids in order."""
     with write_transaction():
-        return _store(calls)
+        return _insert_all(calls)
 
 
-def _store(calls: Iterable[Call]) -> list[int]:
+def existing_ids(ids: Collection[int]) -> set[int]:
+    """Return those of `ids` that a task has. It takes no lock, and so waits for none."""
+    sql = f"SELECT id FROM bgtasks_task WHERE id IN ({id_list(ids)})"
+    return {task_id for (task_id,) in fetch(sql)} if ids else set()
+
+
+@transactional
+def _enqueue_in_transaction(call: Call) -> Task:
+    """Enqueue a call that is unique, is limited or has dependencies."""
+    keys = {"limit_key": inserts.limit_key_of(call)}
+    if call.unique_key is not None:
+        keys["unique_key"] = call.unique_key
+    # On MySQL an insert that meets a duplicate takes a shared lock, and two can deadlock.
+    may_deadlock = call.unique_key is not None and queue_dialect().locks_index_entries
+    if not may_deadlock and (task := _insert(call, **keys)):
+        _add_blockers([call], [task.pk])
+        return task
+    [task_id] = _insert_all([call])
+    # Under MySQL's REPEATABLE READ, only a locking read sees a duplicate newer than the snapshot.
+    return locking(Task.rows.all(), skip_locked=False).get(pk=task_id)
+
+
+def _insert(call: Call, **keys: str | None) -> Task | None:
+    db = queue_connection()
+    if task := inserts.insert_one(db, call, **keys):
+        notify.wake(inserts.template_of(call.options).topics(), db)
+        if signals.task_enqueued.receivers:
+            _send_signal([task.pk])
+    return task
+
+
+def _insert_all(calls: Iterable[Call]) -> list[int]:
     ids: list[int] = []
+    # By their place in `ids`. They are inserted last, all in the order of their keys.
     unique_calls: dict[int, Call] = {}
     topics: set[str] = set()
-    chunks = bulk.Chunks(calls)
+    chunks = inserts.Chunks(calls)
     for chunk in chunks:
-        # Asked for each chunk, as a delay counts from the call and a stream may be slow.
+        # Read the clock for each chunk, as a delay counts from the call and a stream may be slow.
         now = clock.now()
+        inserted: Sequence[int] = ()
         if plain := [call for call in chunk if call.unique_key is None]:
             meanwhile = chunks.read_ahead if chunks.may_have_more else None
-            inserted = bulk.insert(plain, now, topics, meanwhile=meanwhile)
-            _add_dependencies(plain, inserted)
+            inserted = inserts.insert_chunk(plain, now, topics, meanwhile=meanwhile)
+            _add_blockers(plain, inserted)
         if len(plain) == len(chunk):
             ids += inserted
             continue
-        plain_ids = iter(inserted if plain else ())
+        plain_ids = iter(inserted)
         for call in chunk:
             if call.unique_key is not None:
                 unique_calls[len(ids)] = call
             ids.append(next(plain_ids) if call.unique_key is None else 0)
     if unique_calls:
+        limits.declare(unique_calls.values())
         id_of_key = unique.insert_or_find(list(unique_calls.values()), now, topics)
         for position, call in unique_calls.items():
             ids[position] = id_of_key[call.unique_key]
     notify.wake(topics)
     if ids and signals.task_enqueued.receivers:
-        _announce(list(ids))
+        _send_signal(list(ids))
     return ids
 
 
+def _add_blockers(calls: list[Call], ids: Sequence[int]) -> None:
+    """Record the limits and the dependencies that the new tasks wait for, if there are any."""
+    distinct = {call.options for call in calls}
+    if any(options.is_limited for options in distinct):
+        limits.declare(calls)
+    if any(options.depends_on for options in distinct):
+        _add_dependencies(calls, ids)
+
+
 def _add_dependencies(calls: list[Call], ids: Sequence[int]) -> None:
-    """Insert the edges unchecked: a parent may end before this transaction commits."""
-    if not any(call.options.depends_on for call in calls):
-        return
+    """Insert dependencies as "unchecked", since a parent may end before this commits."""
     edges = [
         (task_id, parent_id)
         for call, task_id in zip(calls, ids, strict=True)
         for parent_id in call.options.depends_on
     ]
-    for batch in batches(edges, bulk.CHUNK_ROWS):
-        wanted = {parent_id for _, parent_id in batch}
-        found = {
-            pk for (pk,) in fetch(f"SELECT id FROM bgtasks_task WHERE id IN ({id_list(wanted)})")
-        }
-        # A task that named its own id, or a later one in the same call, could wait for ever.
-        if missing := [p for task_id, p in batch if p not in found or p >= task_id]:
-            raise InvalidOption(
-                f"depends_on names task {missing[0]}, which does not exist. It may have been "
-                "pruned or rolled back: pass a task that is still there, or raise its `keep`.",
-                "depends_on",
-            )
+    for batch in batches(edges, _DEPENDENCIES_AT_ONCE):
+        found = existing_ids({parent_id for _, parent_id in batch})
+        for task_id, parent_id in batch:
+            # A task that named its own id, or a later one in the same call, could wait for ever.
+            if parent_id not in found or parent_id >= task_id:
+                raise InvalidOption(
+                    f"depends_on names task {parent_id}, which does not exist. It may have been "
+                    "pruned or rolled back: pass a task that is still there, or raise its `keep`.",
+                    "depends_on",
+                )
         values = ",".join(f"({task_id:d},{parent:d},'unchecked')" for task_id, parent in batch)
         execute(f"INSERT INTO bgtasks_dependency (task_id, parent_id, state) VALUES {values}")
 
 
-def _announce(ids: list[int]) -> None:
+def _send_signal(ids: list[int]) -> None:
     send = partial(signals.task_enqueued.send_robust, Task, task_ids=ids)
     db = queue_connection()
     if db.in_atomic_block:

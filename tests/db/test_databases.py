@@ -10,7 +10,7 @@ import pytest
 from django.core import checks
 from django.db import connection, connections
 
-from django_bgtasks.checks import OLDEST_PSYCOPG
+from django_bgtasks.db.postgres import OLDEST_PSYCOPG
 from django_bgtasks.scheduling import cron
 from django_bgtasks.store.reports import listing
 from tests import manual

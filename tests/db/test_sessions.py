@@ -187,7 +187,7 @@ def test_opentelemetry_sees_every_insert_as_part_of_the_request(manage):
 
 UNDER_PGHISTORY = """
 import pghistory
-from tests.core.test_sessions import echo, enqueue_many, use_the_queue
+from tests.db.test_sessions import echo, enqueue_many, use_the_queue
 
 with pghistory.context(note="50%"):
     use_the_queue()

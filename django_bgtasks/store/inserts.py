@@ -1,0 +1,249 @@
+"""Turns calls into rows of the task table, and inserts them one at a time or in chunks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
+from functools import cache, lru_cache
+from itertools import islice
+from time import time
+from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models.base import ModelState
+
+from django_bgtasks.conf import settings
+from django_bgtasks.db import clock, notify, queue_dialect
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.dialect import BulkInsert, Dialect
+from django_bgtasks.models import Task
+from django_bgtasks.store import next_status
+from django_bgtasks.store.blocking import limits
+from django_bgtasks.store.calls import Call, EnqueueOptions
+
+# An aware datetime, or seconds from now on the database's clock.
+Moment = datetime | float
+
+# Even with `keep=0`, a row stays long enough for `join` and `depends_on` to find it.
+SHORTEST_KEEP = 60.0
+_FIRST_CHUNK_ROWS = 1000
+_CHUNK_ROWS = 5000
+# Escaped, and at four bytes a character, this still fits MariaDB's default packet of 16 MB.
+_CHUNK_CHARACTERS = 2_000_000
+
+
+class RowTemplate:
+    """The part of a new row that is the same for every call with one set of options."""
+
+    def __init__(self, options: EnqueueOptions) -> None:
+        status, waiting_for = next_status.before_start(
+            has_parents=bool(options.depends_on),
+            is_due=_seconds_until(options.run_after) <= 0,
+            is_limited=options.is_limited,
+        )
+        columns = {
+            "keep": max(options.keep, SHORTEST_KEEP),
+            "priority": options.priority,
+            "claim_order": -options.priority,
+            "never_prefetch": options.is_limited or options.stored.fail_on_crash,
+            "status": status.value,
+            "waiting_for": waiting_for and waiting_for.value,
+            "name": options.name,
+            "queue_name": options.queue_name,
+            "terms": options.stored.encode(),
+            "title": options.title,
+            "description": options.description,
+            "ref": options.ref,
+            "schedule_id": options.schedule_id,
+        }
+        defaults = _defaults()
+        self.columns = {name: value for name, value in columns.items() if value != defaults[name]}
+        self.characters = sum(len(value) for value in self.columns.values() if type(value) is str)
+        self.moments: dict[str, Moment] = {"created_at": 0.0, "run_after": options.run_after or 0.0}
+        if options.expires is not None:
+            self.moments["expires_at"] = options.expires
+
+    def columns_at(self, now: datetime, db: BaseDatabaseWrapper) -> dict[str, object]:
+        """Return the columns of a task that is enqueued at `now`, as query parameters."""
+        times = {name: clock.to_database(instant(now, at), db) for name, at in self.moments.items()}
+        return self.columns | times
+
+    def topics(self) -> tuple[str, ...]:
+        """Return the topics to notify once such a row is committed."""
+        if self.columns["status"] == "ready":
+            return (str(self.columns["queue_name"]),)
+        # Housekeeping finds a distant start by itself, long before it is due.
+        is_soon = _seconds_until(self.moments["run_after"]) < 2 * settings.MAX_IDLE_SLEEP
+        return (notify.HOUSEKEEPING,) if is_soon else ()
+
+
+def template_of(options: EnqueueOptions) -> RowTemplate:
+    """Return the template for `options`, which keep it for their next call."""
+    template: RowTemplate | None = options.__dict__.get("row_template")
+    if template is None:
+        template = options.__dict__["row_template"] = RowTemplate(options)
+    return template
+
+
+def limit_key_of(call: Call) -> str | None:
+    """Return the key under which `call` is limited, if it is."""
+    return limits.key_of(call) if call.options.is_limited else None
+
+
+def instant(now: datetime, moment: Moment) -> datetime:
+    """Return the time that `moment` stands for at `now`."""
+    return clock.aware(moment) if isinstance(moment, datetime) else now + timedelta(seconds=moment)
+
+
+def _seconds_until(moment: Moment | None) -> float:
+    return moment.timestamp() - time() if isinstance(moment, datetime) else moment or 0.0
+
+
+@cache
+def _defaults() -> dict[str, object]:
+    return {
+        field.attname: field.db_default if field.has_db_default() else None
+        for field in Task._meta.concrete_fields
+    }
+
+
+def insert_one(db: BaseDatabaseWrapper, call: Call, **keys: str | None) -> Task | None:
+    """Insert `call` with one statement, and return its task without reading the row again.
+
+    `keys` are further columns. If the `unique_key` among them is taken, return None.
+    """
+    template = template_of(call.options)
+    sql, params = _insert_sql(template, queue_dialect(), *keys)
+    with db.cursor() as cursor:
+        cursor.execute(sql, [*params, call.payload, *keys.values()])
+        if not db.features.can_return_columns_from_insert and cursor.rowcount:
+            # MySQL has no RETURNING, and nor had SQLite before 3.35.
+            sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
+            cursor.execute(sql, [cursor.lastrowid])
+        inserted = cursor.fetchall()
+    if not inserted:
+        return None
+    [(task_id, created_at)] = inserted
+    values = {**_defaults(), **template.columns, **keys, "payload": call.payload, "id": task_id}
+    now = clock.from_database(created_at)
+    shown = clock.as_shown(now)
+    for name, moment in template.moments.items():
+        values[name] = clock.as_shown(instant(now, moment)) if moment else shown
+    return _as_task(values, db.alias)
+
+
+@lru_cache(maxsize=256)
+def _insert_sql(template: RowTemplate, dialect: Dialect, *keys: str) -> tuple[str, list[Any]]:
+    """Return the INSERT for one row, and its parameters up to the payload and `keys`."""
+    db = queue_connection()
+    values: dict[str, str] = {}
+    params: list[object] = []
+    # With the defaults written out, PostgreSQL need not look up and parse each of them.
+    for name, value in (_defaults() | template.columns).items():
+        if isinstance(value, int | float):
+            # In quotes it is read as the column's type, with no cast to plan. Adding makes True 1.
+            values[name] = f"'{value + 0}'"
+        elif value is not None:
+            values[name] = "%s"
+            params.append(value)
+    for name, moment in template.moments.items():
+        if isinstance(moment, datetime):
+            values[name] = "%s"
+            params.append(clock.to_database(moment, db))
+        elif moment:
+            values[name] = dialect.now_sql("%s")
+            params.append(moment)
+        else:
+            values[name] = dialect.now_sql()
+    values |= dict.fromkeys(["payload", *keys], "%s")
+    sql = f"INSERT INTO bgtasks_task ({', '.join(values)}) VALUES ({', '.join(values.values())})"
+    if "unique_key" in keys:
+        sql += f" {dialect.on_duplicate_sql('NOTHING')}"
+    if db.features.can_return_columns_from_insert:
+        sql += f" RETURNING id, {dialect.utc_sql('created_at')}"
+    return sql, params
+
+
+def _as_task(values: dict[str, object], alias: str) -> Task:
+    """Build the instance as unpickling does, in a tenth of the time of `Task(...)`."""
+    state = ModelState()
+    state.db, state.adding = alias, False
+    task: Task = object.__new__(Task)
+    task.__dict__.update(values, _state=state, _loaded=values)
+    return task
+
+
+class Chunks:
+    """Splits calls into lists that fit one statement. The first is short, to start early."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self._calls = iter(calls)
+        self._rows = _FIRST_CHUNK_ROWS
+        self._next: list[Call] = []
+        self.may_have_more = True
+
+    def __iter__(self) -> Iterator[list[Call]]:
+        while self.may_have_more or self._next:
+            self.read_ahead()
+            chunk, self._next = self._next, []
+            if chunk:
+                yield chunk
+
+    def read_ahead(self) -> None:
+        """Read the next chunk now, unless it has been read already."""
+        if self._next or not self.may_have_more:
+            return
+        add, characters, options, shared_characters = self._next.append, 0, None, 0
+        for call in islice(self._calls, self._rows):
+            if type(call) is not Call:
+                raise TypeError(
+                    f"enqueue_many() takes what `some_task.prepare()` returns, not {call!r:.100}."
+                )
+            add(call)
+            if call.options is not options:
+                options, shared_characters = call.options, template_of(call.options).characters
+            characters += len(call.payload) + shared_characters
+            if characters > _CHUNK_CHARACTERS:
+                return
+        self.may_have_more = len(self._next) == self._rows
+        # Preparing a call takes about a quarter as long as storing it.
+        self._rows = min(4 * self._rows, _CHUNK_ROWS)
+
+
+def insert_chunk(
+    calls: list[Call],
+    now: datetime,
+    topics: set[str],
+    *,
+    skips_duplicates: bool = False,
+    meanwhile: Callable[[], None] | None = None,
+) -> Sequence[int]:
+    """Insert `calls` with one statement and return their ids. Add to `topics` those to notify.
+
+    See `BulkInsert` for the last two arguments.
+    """
+    db = queue_connection()
+    templates = {options: template_of(options) for options in {call.options for call in calls}}
+    rows = {options: template.columns_at(now, db) for options, template in templates.items()}
+    shared: dict[str, object] = {}
+    varying: dict[str, Sequence[object]] = {"payload": [call.payload for call in calls]}
+    for name in {name: None for row in rows.values() for name in row}:
+        default = _defaults()[name]
+        if len(values := {row.get(name, default) for row in rows.values()}) == 1:
+            shared[name] = values.pop()
+        else:
+            varying[name] = [rows[call.options].get(name, default) for call in calls]
+    if skips_duplicates:
+        varying["unique_key"] = [call.unique_key for call in calls]
+    if any(options.is_limited for options in templates):
+        varying["limit_key"] = [limit_key_of(call) for call in calls]
+    topics.update(*(template.topics() for template in templates.values()))
+    with db.cursor() as cursor:
+        insert = BulkInsert(Task, shared, varying, skips_duplicates, meanwhile)
+        return queue_dialect().insert_many(cursor, insert)
+
+
+def insert_blank(options: EnqueueOptions, now: datetime, unique_key: str) -> Sequence[int]:
+    """Insert a row that only takes up `unique_key`, and return its id. The caller deletes it."""
+    db = queue_connection()
+    columns = template_of(options).columns_at(now, db) | {"unique_key": unique_key}
+    with db.cursor() as cursor:
+        return queue_dialect().insert_many(cursor, BulkInsert(Task, columns, {"payload": [""]}))
