@@ -28,8 +28,10 @@ IMPORTS = [
     "django.contrib.auth.password_validation",
     "django.core.management",
     "django.db.migrations.executor",
+    "django_bgtasks.worker.pollers",
     "django_bgtasks.worker.supervisor.child",
     "multiprocessing.popen_spawn_posix",
+    "psutil",
 ]
 PR_SET_CHILD_SUBREAPER = 36
 

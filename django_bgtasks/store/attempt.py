@@ -1,4 +1,4 @@
-"""One attempt at a task, from its claim to its outcome."""
+"""Defines one attempt at a task, from its claim to its outcome. It imports no model."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -16,6 +16,13 @@ LONGEST_MESSAGE = 2_000
 LONGEST_TRACEBACK = 20_000
 # From this many crashes on, a task runs alone in a process; a crash there fails it.
 ISOLATE_AFTER = 2
+
+
+class Suspect(NamedTuple):
+    """A ready task that has been in `ISOLATE_AFTER` crashes or more."""
+
+    queue_name: str
+    task_id: int
 
 
 def storable(text: str, longest: int) -> str:
@@ -46,20 +53,25 @@ class Problem(msgspec.Struct, frozen=True):
 
 
 class Verdict(Enum):
+    """How an attempt ended."""
+
     SUCCEEDED = auto()
     FAILED = auto()
     RETRY = auto()
     SNOOZED = auto()
-    # Stopped from outside, by a deploy or a cancel. Spends nothing.
+    # Stopped from outside, by a deploy or a cancel. It spends no retry.
     INTERRUPTED = auto()
     CRASHED = auto()
     # The body never began.
     HANDED_BACK = auto()
     EXPIRED = auto()
+    # This worker has no task of that name.
     UNKNOWN = auto()
 
 
 class Outcome(msgspec.Struct, frozen=True):
+    """What is recorded of an attempt. `delay` is the seconds until the task runs again."""
+
     verdict: Verdict
     result: str | None = None
     problem: Problem | None = None
@@ -103,7 +115,7 @@ class Announcer(Protocol):
     def logs_failure(self) -> bool:
         """Whether `failed` leads to an ERROR record."""
 
-    def succeeded(self, value: Any) -> None: ...
+    def succeeded(self, value: object) -> None: ...
 
     def failed(self, error: BaseException, problem: Problem) -> None: ...
 
@@ -127,10 +139,11 @@ class Attempt(msgspec.Struct, eq=False):
     size: int
 
     outcome: Outcome = HANDED_BACK
-    # The bytes of the outcome, from when it is given to the recorder.
+    # The bytes of the outcome, from when it is given to the completer.
     outcome_size: int = 0
-    # Its place in `BegunTasks`, once it has begun.
+    # Its place in the list of begun tasks that the supervisor reads after a crash.
     begun_index: int | None = None
+    # An atomic task records its own success.
     is_recorded: bool = False
     duration: float = 0.0
     is_atomic: bool = False
@@ -141,6 +154,7 @@ class Attempt(msgspec.Struct, eq=False):
     progress: tuple[float, float | None, str] | None = None
     # Called on the task's own thread, or off the event loop, once the body has ended.
     before_end: Callable[[], None] | None = None
+    # The timeout or cancellation to raise at the next safe point.
     interruption: Interruption | None = None
     passes_safe_points: bool = False
     in_body: bool = False

@@ -1,4 +1,7 @@
-"""`@poller`: a function that pulls from an outside source, called for as long as a worker runs."""
+"""Defines `@poller`, for functions that poll an outside source for as long as a worker runs.
+
+Users may import it before `django.setup()`, so it imports no model.
+"""
 
 import asyncio
 import inspect
@@ -18,7 +21,7 @@ from django_bgtasks.conf import settings
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.scheduling.durations import to_seconds
 from django_bgtasks.worker import logs
-from django_bgtasks.worker.engine.coroutines import Lane, Seat
+from django_bgtasks.worker.engine.sync_calls import SyncCaller, SyncThread
 from django_bgtasks.worker.hosting import Hosted
 from django_bgtasks.worker.loop import Loop
 from django_bgtasks.worker.thread_connections import ThreadConnections, blank_context
@@ -45,11 +48,11 @@ _RULES = {
 
 
 class Poller(Hosted):
-    """What `@poller` returns. Calling it calls the function, or makes an instance of the class."""
+    """A function or class decorated with `@poller`. Calling it calls the original."""
 
     alters_data = True
 
-    def __init__(self, source: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    def __init__(self, source: Callable[..., Any], given: Mapping[str, object]) -> None:
         super().__init__()
         if not callable(source) or not hasattr(source, "__qualname__"):
             raise TypeError(
@@ -66,9 +69,9 @@ class Poller(Hosted):
         self.idle_sleep: float = cleaned.get("idle_sleep", min(0.1, longest or 0.1))
         self.max_idle_sleep: float = longest or max(1.0, self.idle_sleep)
         self._check()
-        self._copies: list[Copy] = []
+        self._loops: list[PollerThread] = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.source(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -79,23 +82,23 @@ class Poller(Hosted):
         if not self.is_running:
             return True
         self.drain()
-        if any(copy.thread_id == threading.get_ident() for copy in self._copies):
+        if any(loop.thread_id == threading.get_ident() for loop in self._loops):
             # It would be waiting for itself.
             return False
         return self.wait(settings.GRACE if grace is None else to_seconds(grace, "grace"))
 
     def drain(self) -> None:
-        for copy in self._copies:
-            copy.stop()
+        for loop in self._loops:
+            loop.stop()
 
     def _prepare(self) -> None:
-        self._copies = [Copy(self) for _ in range(self.threads)]
+        self._loops = [PollerThread(self) for _ in range(self.threads)]
 
     def _serve(self) -> None:
-        for copy in self._copies:
-            copy.start()
-        for copy in self._copies:
-            copy.join()
+        for loop in self._loops:
+            loop.start()
+        for loop in self._loops:
+            loop.join()
 
     def _check(self) -> None:
         if self.idle_sleep > self.max_idle_sleep:
@@ -113,7 +116,7 @@ class Poller(Hosted):
             raise TypeError(f"{self.name} is called with no arguments, but is {error}.") from None
 
 
-class Copy(Loop):
+class PollerThread(Loop):
     """One of a poller's threads, with an instance, connections and an event loop of its own."""
 
     def __init__(self, poller: Poller) -> None:
@@ -123,7 +126,7 @@ class Copy(Loop):
         self._idle = IdleSleep(poller.idle_sleep, poller.max_idle_sleep)
         self._poll = None if inspect.isclass(poller.source) else poller.source
         self._cleanup = ExitStack()
-        self._slate: ThreadConnections | None = None
+        self._connections: ThreadConnections | None = None
         self._runner: asyncio.Runner | None = None
 
     def run(self) -> None:
@@ -143,43 +146,45 @@ class Copy(Loop):
         return 0 if found and self.poller.immediate_resume else self._idle.next()
 
     def _call(self) -> bool:
-        if self._slate is None:
-            self._slate = ThreadConnections()
-            self._cleanup.callback(self._slate.leave)
-        self._slate.prepare()
+        if self._connections is None:
+            self._connections = ThreadConnections()
+            self._cleanup.callback(self._connections.leave)
+        self._connections.prepare()
         try:
             if self._poll is None:
                 self._poll = self.poller.source()
             found = self._poll()
             return bool(self._wait_for(found) if inspect.isawaitable(found) else found)
         finally:
-            self._slate.tidy()
+            self._connections.tidy()
 
-    def _wait_for(self, poll: Awaitable[Any]) -> Any:
+    def _wait_for(self, poll: Awaitable[object]) -> object:
         # One loop for all calls, as a client that the poller keeps is bound to it.
         if self._runner is None:
-            lane = Lane(set())
-            self._cleanup.callback(lane.close)
+            thread = SyncThread(set())
+            self._cleanup.callback(thread.close)
             self._runner = runner = self._cleanup.enter_context(asyncio.Runner())
-            self._seat = Seat([lane])
-            self._cleanup.callback(lambda: runner.run(self._seat.leave()))
+            self._caller = SyncCaller([thread])
+            self._cleanup.callback(lambda: runner.run(self._caller.release()))
 
-        async def with_own_connections() -> Any:
-            async with ThreadSensitiveContext(executor=self._seat):
+        async def with_own_connections() -> object:
+            async with ThreadSensitiveContext(executor=self._caller):
                 return await poll
 
         return self._runner.run(with_own_connections())
 
 
 @overload
-def poller(source: Callable[..., Any], /) -> Poller: ...
+def poller(source: Callable[..., object], /) -> Poller: ...
 
 
 @overload
-def poller(**given: Unpack[PollerOptions]) -> Callable[[Callable[..., Any]], Poller]: ...
+def poller(**given: Unpack[PollerOptions]) -> Callable[[Callable[..., object]], Poller]: ...
 
 
-def poller(source: Any = None, /, **given: Any) -> Any:
+def poller(
+    source: Callable[..., object] | None = None, /, **given: Unpack[PollerOptions]
+) -> Poller | Callable[[Callable[..., object]], Poller]:
     """Register a function or callable class, sync or async, that returns whether it found work."""
     if source is None:
         return lambda source: poller(source, **given)

@@ -162,7 +162,7 @@ def test_a_query_that_is_only_slow_gets_more_time(start_worker):
             cursor.execute("DROP FUNCTION dawdle CASCADE")
 
     assert (task.error.message, task.attempts) == ("no such order", 1)
-    assert "The recorder had no answer" in worker.log
+    assert "The completer had no answer" in worker.log
 
 
 @on_postgres

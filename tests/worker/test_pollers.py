@@ -8,7 +8,7 @@ from django.db import connection
 
 from django_bgtasks import poller
 from django_bgtasks.models import Task
-from django_bgtasks.worker.pollers import Copy
+from django_bgtasks.worker.pollers import PollerThread
 from tests.testapp.models import Note
 from tests.testapp.tasks.basics import echo
 from tests.waiting import wait_until
@@ -26,7 +26,7 @@ def sleeps(answers, **options):
             raise answer
         return answer
 
-    slept, copy = [], Copy(source)
+    slept, copy = [], PollerThread(source)
     thread = threading.Thread(target=lambda: slept.extend(copy.step() for _ in answers))
     thread.start()
     thread.join()
@@ -210,7 +210,7 @@ def test_a_burst_hosts_no_poller(manage, ledger):
 @pytest.mark.once
 def test_a_poller_run_alone_ends_its_calls_on_sigterm(commands, ledger):
     script = (
-        "import django; django.setup(); from tests.schedules import hosted; hosted.Feeder.run()"
+        "import django; django.setup(); from tests.worker import hosted; hosted.Feeder.run()"
     )
     program = commands.start_program(sys.executable, "-c", script)
     ledger.wait_for("polling", 2)

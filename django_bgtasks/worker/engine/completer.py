@@ -1,160 +1,130 @@
-"""Writes outcomes in batches, with the progress and the counts that go with them."""
+"""Records the outcomes of ended attempts in batches, and counts them for the charts."""
 
 import logging
-import threading
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from django_bgtasks.exceptions import ClaimLost, TaskCancelled
-from django_bgtasks.store import claim, complete, progress
-from django_bgtasks.store.attempt import HANDED_BACK, SUCCEEDED, Attempt, Problem
+from django_bgtasks.store import complete
+from django_bgtasks.store.attempt import Attempt, Problem
 from django_bgtasks.store.stats import Tallies
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.database import OUTAGES, DatabaseLoop
-from django_bgtasks.worker.engine.prefetch import MOST_UNRECORDED_BYTES
+from django_bgtasks.worker.engine.held import HeldTasks
+from django_bgtasks.worker.engine.lifecycle import Lifecycle
+from django_bgtasks.worker.engine.running_sync import SYNC_EVERY, RunningSync
 from django_bgtasks.worker.loop import log_throttle
-
-if TYPE_CHECKING:
-    from django_bgtasks.worker.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 # While other tasks are running, writes are this far apart, so that each has several outcomes.
-_GATHER = 0.008
+_WRITE_EVERY = 0.008
 # A fixed `--prefetch` counts unwritten outcomes too, so there the wait holds up the next claim.
-_GATHER_IF_FIXED = 0.004
-_LARGEST_BATCH = 4000
-_LARGEST_BATCH_BYTES = 2_000_000
-_LOCKED_DELAY = 0.05
-_LOOK_AT_RUNNING_EVERY = 0.25
-_CHECK_CLAIMS_EVERY = 0.75
-_TALLY_EVERY = 2.0
+_WRITE_EVERY_IF_FIXED = 0.004
+_RETRY_DELAY = 0.05
+_WRITE_STATS_EVERY = 2.0
 # Tries before an outcome counts as unstorable. To MySQL, one that is too big looks like an outage.
-_STRIKES = 3
-_STRIKES_IF_OUTAGE = 10
+_TRIES, _TRIES_IF_OUTAGE = 3, 10
 
 
 class Completer(DatabaseLoop):
-    """Writes the outcomes of ended tasks. It connects before the first is claimed."""
+    """Writes outcomes until each is stored. It connects before the first task is claimed.
 
-    def __init__(self, engine: "Engine") -> None:
+    `on_recorded` gets each batch that was written. `on_change` is called when `can_record`
+    changes, and when a process that is ending has nothing left to write.
+    """
+
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        held: HeldTasks,
+        running_sync: RunningSync,
+        *,
+        on_recorded: Callable[[list[Attempt]], None],
+        on_change: Callable[[], None],
+    ) -> None:
         super().__init__()
-        self.engine = engine
-        self.tallies = Tallies()
-        # Whether its latest step reached the database, and if that failed, since when they have.
+        # Whether its latest step reached the database.
         self.can_record = False
         self.failing_since: float | None = None
-        # The bytes of the outcomes that are not yet written.
-        self.backlog = 0
-        self._backlog_lock = threading.Lock()
-        self._gather = _GATHER if engine.window.fixed is None else _GATHER_IF_FIXED
-        self._ended: deque[Attempt] = deque()
-        self._is_rung = False
-        # Locked or refused, and to be tried again at `_again_at`.
+        self._lifecycle, self._held, self._running_sync = lifecycle, held, running_sync
+        self._on_recorded, self._on_change = on_recorded, on_change
+        self._stats = Tallies()
+        self._write_every = _WRITE_EVERY if held.window.fixed is None else _WRITE_EVERY_IF_FIXED
+        # Locked or refused, and to be tried again at `_retry_at`.
         self._postponed: list[Attempt] = []
-        self._strikes: Counter[Attempt] = Counter()
-        self._written_progress: dict[Attempt, progress.Reading | None] = {}
-        self._wrote_at = self._again_at = self._look_at = self._check_at = self._tally_at = 0.0
-        self._must_check = False
+        self._refusals: Counter[Attempt] = Counter()
+        self._write_at = self._retry_at = self._write_stats_at = 0.0
 
-    def add(self, attempt: Attempt) -> None:
-        if attempt.outcome is not SUCCEEDED:
-            attempt.outcome_size = attempt.outcome.size
-            self._add_to_backlog(attempt.outcome_size)
-        self._ended.append(attempt)
-        if not self._is_rung:
-            self._is_rung = True
-            self.wake()
+    @property
+    def has_unwritten_stats(self) -> bool:
+        return bool(self._stats)
 
     def check_claims_now(self) -> None:
-        self._must_check = True
+        self._running_sync.check_claims_soon()
         self.wake()
 
     def work(self) -> float:
         self.db.ensure_connection()
-        executor = self.engine.executor
-        if self._ended and executor.unfinished:
-            if (early := self._wrote_at + self._gather - monotonic()) > 0:
-                return early
-        self._is_rung = False
-        if attempts := self._next_batch():
-            self._wrote_at = monotonic()
+        held = self._held
+        if held.ended and held.unfinished and (early := self._write_at - monotonic()) > 0:
+            return early
+        if self._postponed and monotonic() >= self._retry_at:
+            held.put_back(self._postponed)
+            self._postponed = []
+        if attempts := held.take_ended():
+            self._write_at = monotonic() + self._write_every
             self._write(attempts)
-        if self._must_check or monotonic() >= self._look_at:
-            self._look_at_running()
-        if self.tallies and (monotonic() >= self._tally_at or self.engine.is_ending):
-            self.tallies.write()
-            self._tally_at = monotonic() + _TALLY_EVERY
-        if not self.can_record:
+        self._running_sync.run_if_due()
+        is_ending = self._lifecycle.is_ending
+        if self._stats and (is_ending or monotonic() >= self._write_stats_at):
+            self._stats.write()
+            self._write_stats_at = monotonic() + _WRITE_STATS_EVERY
+        if is_ending or not self.can_record:
             self.can_record, self.failing_since = True, None
-            self.engine.dispatcher.wake()
-        if self.engine.is_ending:
-            self.engine.overseer.wake()
-        if self._ended:
+            self._on_change()
+        if held.ended:
             return 0
-        return _LOCKED_DELAY if self._postponed else _LOOK_AT_RUNNING_EVERY
+        return _RETRY_DELAY if self._postponed else SYNC_EVERY
 
     def on_error(self, error: Exception) -> None:
         self.can_record, self.failing_since = False, self.failing_since or monotonic()
         super().on_error(error)
-        self.engine.dispatcher.wake()
-
-    def _add_to_backlog(self, size: int) -> None:
-        with self._backlog_lock:
-            self.backlog += size
-            self.engine.executor.is_backlogged = self.backlog > MOST_UNRECORDED_BYTES
-
-    def _next_batch(self) -> list[Attempt]:
-        if self._postponed and monotonic() >= self._again_at:
-            self._ended.extend(self._postponed)
-            self._postponed = []
-        attempts, size, take = [], 0, self._ended.popleft
-        for _ in range(min(len(self._ended), _LARGEST_BATCH)):
-            attempts.append(attempt := take())
-            size += attempt.outcome_size
-            if size > _LARGEST_BATCH_BYTES:
-                break
-        return attempts
+        self._on_change()
 
     def _write(self, attempts: list[Attempt]) -> None:
-        """Write `attempts`, or keep them for later and raise. One bad row stalls no other."""
+        """Write `attempts`, or put them back and raise. A refused batch is halved until it fits."""
         parts = [attempts]
         try:
             while parts:
                 part = parts[-1]
                 try:
-                    report = complete.record(
-                        [attempt for attempt in part if not attempt.is_recorded]
-                    )
+                    report = complete.record([each for each in part if not each.is_recorded])
                 except Exception as error:
                     self.disconnect()
                     # This raises if the fault is the database's, not the rows'.
                     complete.check_writable()
-                    parts[-1:] = self._split(part, error)
+                    if half := len(part) // 2:
+                        parts[-1:] = [part[half:], part[:half]]
+                    else:
+                        self._on_refused(parts.pop()[0], error)
                 else:
-                    self._accept(parts.pop(), report)
+                    self._on_written(parts.pop(), report)
         finally:
-            self._ended.extendleft(attempt for part in parts for attempt in reversed(part))
+            self._held.put_back([attempt for part in parts for attempt in part])
 
-    def _split(self, attempts: list[Attempt], error: Exception) -> list[list[Attempt]]:
-        if half := len(attempts) // 2:
-            return [attempts[half:], attempts[:half]]
-        [attempt] = attempts
-        self._strikes[attempt] += 1
-        if self._strikes[attempt] < (
-            _STRIKES_IF_OUTAGE if isinstance(error, OUTAGES) else _STRIKES
-        ):
-            self._postpone(attempts)
+    def _on_refused(self, attempt: Attempt, error: Exception) -> None:
+        self._refusals[attempt] += 1
+        if self._refusals[attempt] < (_TRIES_IF_OUTAGE if isinstance(error, OUTAGES) else _TRIES):
+            self._postpone([attempt])
         else:
-            self._write_bare(attempt, error)
-        return []
+            self._write_without_details(attempt, error)
 
-    def _write_bare(self, attempt: Attempt, error: Exception) -> None:
-        """Leave out the result, the error and the progress, but only if that is what helps."""
-        whole = attempt.outcome, attempt.progress
+    def _write_without_details(self, attempt: Attempt, error: Exception) -> None:
+        """Leave out the result, the error and the progress. Keep them if that does not help."""
+        details = attempt.outcome, attempt.progress
         problem = Problem("OutcomeRefused", "The details are in the worker's log.")
         attempt.outcome = msgspec.structs.replace(attempt.outcome, result=None, problem=problem)
         attempt.progress = None
@@ -162,7 +132,8 @@ class Completer(DatabaseLoop):
             report = complete.record([attempt])
         except Exception:
             self.disconnect()
-            (attempt.outcome, attempt.progress), self._strikes[attempt] = whole, 0
+            attempt.outcome, attempt.progress = details
+            self._refusals[attempt] = 0
             self._postpone([attempt])
             if log_throttle.allows("refused outcome"):
                 message = "The database refuses the outcome of %s #%d. The worker keeps trying."
@@ -170,54 +141,26 @@ class Completer(DatabaseLoop):
         else:
             message = "The database refused the outcome of %s #%d, so it is stored without details."
             logger.error(message, attempt.name, attempt.id, exc_info=error)
-            self._accept([attempt], report)
+            self._on_written([attempt], report)
 
     def _postpone(self, attempts: list[Attempt]) -> None:
         self._postponed += attempts
-        self._again_at = monotonic() + _LOCKED_DELAY
+        self._retry_at = monotonic() + _RETRY_DELAY
 
-    def _accept(self, attempts: list[Attempt], report: complete.Report) -> None:
+    def _on_written(self, attempts: list[Attempt], report: complete.Report) -> None:
         if report.locked:
             self._postpone(report.locked)
+            self._held.mark_locked(report.locked)
             attempts = list(set(attempts).difference(report.locked))
         if report.lost:
             lost = ", ".join(f"{attempt.name} #{attempt.id}" for attempt in report.lost[:10])
             message = "Discarded %d outcomes, as this worker had lost their claims: %s"
             logger.warning(message, len(report.lost), lost)
         logs.report_failures(report.condemned)
-        self.tallies.count(set(attempts).difference(report.lost) if report.lost else attempts)
-        self.tallies.count_failures(row for row, _ in report.condemned)
-        if self._strikes:
+        self._stats.count(set(attempts).difference(report.lost) if report.lost else attempts)
+        self._stats.count_failures(row for row, _ in report.condemned)
+        if self._refusals:
             for attempt in attempts:
-                del self._strikes[attempt]
-        size = sum([attempt.outcome_size for attempt in attempts]) if self.backlog else 0
-        self._add_to_backlog(-size)
-        self.engine.release(attempts, size)
-
-    def _look_at_running(self) -> None:
-        running = self.engine.executor.running()
-        self._look_at = monotonic() + _LOOK_AT_RUNNING_EVERY
-        written = {attempt: self._written_progress.get(attempt) for attempt in running}
-        readings = {j: now for j in running if (now := j.progress) and now != written[j]}
-        if readings:
-            written |= {attempt: readings[attempt] for attempt in progress.write(readings)}
-        self._written_progress = written
-        if self._must_check or monotonic() >= self._check_at:
-            self._check_claims()
-
-    def _check_claims(self) -> None:
-        """Learn of cancellations and lost claims. Tasks that end quickly cost no query."""
-        before = monotonic() - (0 if self._must_check else _LOOK_AT_RUNNING_EVERY)
-        self._must_check = False
-        unfinished = self.engine.executor.unfinished.copy()
-        if not (attempts := [attempt for attempt in unfinished if attempt.claim.at <= before]):
-            return
-        cancelled, lost = claim.standing(attempts)
-        self._check_at = monotonic() + _CHECK_CLAIMS_EVERY
-        interrupt = self.engine.overseer.interrupt
-        for attempt in cancelled:
-            interrupt(attempt, TaskCancelled("The task was cancelled."))
-        for attempt in lost:
-            # An atomic task gives up its claim by succeeding.
-            if attempt.outcome is HANDED_BACK:
-                interrupt(attempt, ClaimLost("This worker no longer holds the task."))
+                del self._refusals[attempt]
+        self._held.release(attempts)
+        self._on_recorded(attempts)

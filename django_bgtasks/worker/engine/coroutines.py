@@ -1,208 +1,100 @@
-"""Runs async tasks on one event loop, and their sync calls on a few threads."""
+"""Runs async tasks on one event loop."""
 
 import asyncio
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor as CallExecutor
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import ThreadSensitiveContext
 
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.worker.engine.slots import Slot
-from django_bgtasks.worker.reuse import Attributes
-from django_bgtasks.worker.thread_connections import REST_EVERY, ThreadConnections, blank_context
-
-if TYPE_CHECKING:
-    from django_bgtasks.worker.engine.executor import Executor
+from django_bgtasks.worker.engine.lifecycle import Lifecycle
+from django_bgtasks.worker.engine.runner import Runner
+from django_bgtasks.worker.engine.running import RunningTasks, Slot
+from django_bgtasks.worker.engine.sync_calls import SpareThreads, SyncCaller, SyncThread
+from django_bgtasks.worker.thread_connections import REST_EVERY, blank_context
 
 if sys.version_info >= (3, 12):
     _new_task = partial(asyncio.Task, eager_start=True)
 else:
     _new_task = asyncio.Task
 
-
-class Lane:
-    """A thread, with its connections, on which async tasks make their sync calls."""
-
-    def __init__(self, cut_off: set["Lane"]) -> None:
-        self.cut_off = cut_off
-        self.seats = 0
-        self.slate: ThreadConnections | None = None
-        self.serving: Seat | None = None
-        self.thread = ThreadPoolExecutor(1, "bgtasks-lane")
-
-    def call(self, seat: "Seat", function: Callable[..., Any], *args: Any) -> Any:
-        """Make one call. What it leaves on the connections is seen by its own task alone."""
-        if seat.own_slate is not None:
-            slate = seat.own_slate
-            slate.install()
-        else:
-            slate = self.slate = self.slate or ThreadConnections()
-        slate.prepare()
-        slate.put_attributes(seat.attributes)
-        self.serving = seat
-        try:
-            return function(*args)
-        finally:
-            try:
-                slate.tidy()
-            finally:
-                self._set_aside(seat, slate)
-                self.serving = None
-
-    def _set_aside(self, seat: "Seat", slate: ThreadConnections) -> None:
-        seat.attributes = slate.take_attributes()
-        if slate is not self.slate:
-            if self.slate is not None:
-                self.slate.install()
-        elif slate.has_session_state:
-            seat.own_slate, self.slate = slate, None
-        elif slate.lost_database:
-            self.cut_off.add(self)
-
-    def rest(self) -> None:
-        if self.slate is not None and self.slate.is_connected and self.serving is None:
-            with suppress(RuntimeError):  # The lane is closed.
-                self.thread.submit(self._rest)
-
-    def _rest(self) -> None:
-        # Looked up on the lane's thread, as a task may have taken the slate in the meantime.
-        if self.slate is not None:
-            self.slate.rest()
-
-    def reconnect(self) -> None:
-        if self.slate is None or self.slate.reconnect():
-            self.cut_off.discard(self)
-
-    def close(self) -> None:
-        if self.slate is not None:
-            with suppress(RuntimeError):  # The interpreter is exiting.
-                self.thread.submit(self.slate.close)
-        self.thread.shutdown(wait=False)
-
-
-class Seat(CallExecutor):
-    """Where one task's `sync_to_async` calls run.
-
-    asgiref would give each task a thread, and so a connection. This takes the
-    emptiest lane when it is first needed, and stays there, as thread-sensitive code expects.
-    """
-
-    lane: Lane | None = None
-    # Connections whose session the task has changed, and which it therefore has to itself.
-    own_slate: ThreadConnections | None = None
-
-    def __init__(self, lanes: list[Lane]) -> None:
-        self.lanes = lanes
-        self.attributes: list[Attributes] = []
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
-        if self.lane is None:
-            self.lane = min(self.lanes, key=lambda lane: (lane.serving is not None, lane.seats))
-            self.lane.seats += 1
-        return self.lane.thread.submit(self.lane.call, self, function, *args)
-
-    @property
-    def connections(self) -> list[Any]:
-        """The connections on which a query of this task's may be running."""
-        lane = self.lane
-        slate = self.own_slate or (lane and lane.slate)
-        return slate.connections if slate and lane and lane.serving is self else []
-
-    async def leave(self) -> None:
-        # Cancelling a coroutine does not end its sync call, and no retry may overlap that.
-        while self.lane is not None and self.lane.serving is self:
-            await asyncio.sleep(0.01)
-        if self.lane is not None:
-            if self.own_slate is not None:
-                await asyncio.wrap_future(self.lane.thread.submit(self.own_slate.close))
-            self.lane.seats -= 1
-            self.lane, self.own_slate, self.attributes = None, None, []
-
-
-class SpareThreads(ThreadPoolExecutor):
-    """Runs the calls that may go to any thread, such as those of `asyncio.to_thread()`."""
-
-    def __init__(self) -> None:
-        super().__init__(thread_name_prefix="bgtasks-spare")
-        self._local = threading.local()
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
-        return super().submit(self._call, partial(function, *args, **kwargs))
-
-    def _call(self, function: Callable[[], Any]) -> Any:
-        if not hasattr(self._local, "slate"):
-            self._local.slate = ThreadConnections()
-        try:
-            return function()
-        finally:
-            try:
-                self._local.slate.tidy()
-            finally:
-                self._local.slate.reset()
+# A slot, the executor for its sync calls, and the context that its tasks start from.
+_PreparedSlot = tuple[Slot, SyncCaller, Context]
 
 
 class Coroutines:
     """The event loop that runs a process's async tasks, each in a free slot."""
 
-    def __init__(self, executor: "Executor", slots: list[Slot]) -> None:
-        self.executor = executor
-        self.unfinished: set[Attempt] = set()
-        self.waiting: SimpleQueue[Attempt] = SimpleQueue()
-        self._slots = slots
-        # Each with the context that its tasks start from.
-        self._free: list[tuple[Slot, Context]] = []
-        # Lanes that have lost the queue's database.
-        self._cut_off: set[Lane] = set()
+    def __init__(self, running: RunningTasks, runner: Runner, lifecycle: Lifecycle) -> None:
+        self._running, self._runner, self._lifecycle = running, runner, lifecycle
+        self._unfinished: set[Attempt] = set()
+        self._waiting: deque[Attempt] = deque()
+        self._free: list[_PreparedSlot] = []
+        self._is_filling = False
+        self._disconnected: set[SyncThread] = set()
         self._reconnecting = asyncio.Lock()
-        self._lanes = [Lane(self._cut_off) for _ in range(executor.config.threads)]
+        self._sync_threads = [SyncThread(self._disconnected) for _ in running.thread_slots]
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(SpareThreads())
         self._closed = asyncio.Event()
-        self._is_filling = False
         threading.Thread(target=self._run_loop, name="bgtasks-loop", daemon=True).start()
 
+    @property
+    def count(self) -> int:
+        return len(self._unfinished)
+
     def submit(self, attempts: list[Attempt]) -> None:
-        self.unfinished.update(attempts)
-        for attempt in attempts:
-            self.waiting.put(attempt)
+        self._unfinished.update(attempts)
+        self._waiting.extend(attempts)
         self._loop.call_soon_threadsafe(self._fill)
+
+    def withdraw(self, is_unwanted: Callable[[Attempt], bool]) -> list[Attempt]:
+        """Remove the unwanted attempts that are still waiting, and return them."""
+        wanted: list[Attempt] = []
+        unwanted: list[Attempt] = []
+        with suppress(IndexError):
+            while True:
+                attempt = self._waiting.popleft()
+                (unwanted if is_unwanted(attempt) else wanted).append(attempt)
+        self._unfinished.difference_update(unwanted)
+        self.submit(wanted)
+        return unwanted
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closed.set)
-        for lane in self._lanes:
-            lane.close()
+        for thread in self._sync_threads:
+            thread.close()
 
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            # One each: a cache client must not serve two lanes at once.
-            self._hosts = [
-                self._loop.create_task(self._host(slot), context=blank_context())
-                for slot in self._slots
+            # Each slot has its own context, as a cache client must not serve two threads at once.
+            # The loop keeps only weak references to tasks.
+            self._slot_tasks = [
+                self._loop.create_task(self._prepare(slot), context=blank_context())
+                for slot in self._running.async_slots
             ]
-            self._rest_lanes()
+            self._close_idle_connections()
             while not self._closed.is_set():
                 # asyncio lets these out of any stray task, which must not stop all the others.
                 with suppress(SystemExit, KeyboardInterrupt, asyncio.CancelledError):
                     runner.run(self._closed.wait())
 
-    def _rest_lanes(self) -> None:
-        for lane in self._lanes:
-            lane.rest()
-        self._loop.call_later(REST_EVERY, self._rest_lanes)
+    def _close_idle_connections(self) -> None:
+        for thread in self._sync_threads:
+            thread.close_idle_connections()
+        self._loop.call_later(REST_EVERY, self._close_idle_connections)
 
-    async def _host(self, slot: Slot) -> None:
-        """Keep a slot's own thread-sensitive context, which costs more to enter than a task."""
-        slot.holder, slot.task = Seat(self._lanes), asyncio.current_task()
-        async with ThreadSensitiveContext(executor=slot.holder):
-            self._free.append((slot, copy_context()))
+    async def _prepare(self, slot: Slot) -> None:
+        """Hold a thread-sensitive context open for a slot. One for each task would be slow."""
+        caller = SyncCaller(self._sync_threads)
+        slot.loop, slot.connections = self._loop, caller.connections
+        async with ThreadSensitiveContext(executor=caller):
+            self._free.append((slot, caller, copy_context()))
             self._fill()
             while not self._closed.is_set():
                 # A task that cancels all others must not cost the worker its slots.
@@ -210,54 +102,48 @@ class Coroutines:
                     await self._closed.wait()
 
     def _fill(self) -> None:
-        # A task that starts eagerly may end, and so call this, from within it.
-        if self._is_filling:
-            return
+        """Start waiting attempts in the free slots."""
         self._is_filling = True
+        # After this many, the tasks that are already running get the loop.
+        most = len(self._slot_tasks)
         try:
-            for _ in range(len(self._slots)):
-                if not self._free:
+            while self._free and self._waiting:
+                if not most:
+                    self._loop.call_soon(self._fill)
                     return
-                attempt = self.waiting.get_nowait()
-                slot, context = place = self._free.pop()
-                running = self._run(attempt, slot, place)
-                slot.task = _new_task(running, loop=self._loop, context=context.copy())
-            self._loop.call_soon(self._fill)
-        except Empty:
+                most -= 1
+                attempt = self._waiting.popleft()
+                slot, _, context = prepared = self._free.pop()
+                body = self._run(attempt, prepared)
+                slot.coroutine = _new_task(body, loop=self._loop, context=context.copy())
+        except IndexError:  # Another thread has just withdrawn the last one.
             pass
         finally:
             self._is_filling = False
 
-    async def _run(self, attempt: Attempt, slot: Slot, place: tuple[Slot, Context]) -> None:
+    async def _run(self, attempt: Attempt, prepared: _PreparedSlot) -> None:
+        slot, caller, _ = prepared
+        running = self._running
         try:
-            if self._cut_off:
+            if self._disconnected:
                 await self._await_database()
-            if self.executor.begin(attempt, slot):
-                await self.executor.runner.arun(attempt)
-            if slot.holder.lane is not None:
-                await slot.holder.leave()
+            if running.begin(attempt, slot):
+                await self._runner.arun(attempt)
+            if caller.thread is not None:
+                await caller.release()
         except BaseException as error:
-            self.executor.on_own_error(attempt, error)
-        self.unfinished.discard(attempt)
-        self.executor.finish(attempt, slot)
-        self._free.append(place)
-        self._fill()
+            running.on_worker_error(attempt, error)
+        self._unfinished.discard(attempt)
+        running.finish(attempt, slot)
+        self._free.append(prepared)
+        # A task that starts eagerly may end while `_fill` is still starting it.
+        if not self._is_filling:
+            self._fill()
 
     async def _await_database(self) -> None:
-        """Without this, an outage would cost every task that is waiting here a retry."""
+        """Wait out an outage, which would otherwise cost every waiting task a retry."""
         async with self._reconnecting:
-            while (lanes := self._cut_off.copy()) and not self.executor.is_draining:
-                for lane in lanes:
-                    await self._loop.run_in_executor(lane.thread, lane.reconnect)
-                await asyncio.sleep(0.1 if self._cut_off else 0)
-
-
-def cancel(attempt: Attempt, slot: Slot) -> None:
-    """From any thread, cancel the attempt's coroutine, unless its body has ended."""
-
-    def on_loop() -> None:
-        if attempt.in_body:
-            attempt.was_forced = True
-            slot.task.cancel()
-
-    slot.task.get_loop().call_soon_threadsafe(on_loop)
+            while (threads := self._disconnected.copy()) and not self._lifecycle.is_draining:
+                for thread in threads:
+                    await self._loop.run_in_executor(thread.pool, thread.reconnect)
+                await asyncio.sleep(0.1 if self._disconnected else 0)

@@ -1,7 +1,7 @@
-"""How many tasks a process should hold, and when it should claim more."""
+"""Decides how many tasks a process should hold, and when it should claim more."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from django_bgtasks.store.attempt import Attempt
 from django_bgtasks.worker.config import Config
@@ -26,23 +26,23 @@ class PrefetchWindow:
     def __init__(self, config: Config) -> None:
         self.threads = config.threads
         self.fixed = config.prefetch if isinstance(config.prefetch, int) else None
-        # Of a task's arguments and its outcome together.
+        # The bytes of a task's arguments and its outcome together.
         self._mean_size = 0.0
         self.reset()
 
     def reset(self) -> None:
-        """Take tasks for slow until they have shown otherwise."""
-        self._mean = 0.0
-        # Of the latest outcomes. One slow task among quick ones says nothing of those that wait.
+        """Assume that tasks are slow, until they show otherwise."""
+        self._mean_duration = 0.0
+        # The shortest of the latest durations, so that one slow task among quick ones is ignored.
         self._quickest = 0.0
         self._seen = 0
 
     @property
     def prefetched(self) -> int:
         """How many tasks to hold under `auto`, beyond those that are running."""
-        if not self._seen or self._mean >= _SLOW:
+        if not self._seen or self._mean_duration >= _SLOW:
             return 0
-        enough = self.threads * _HORIZON / max(self._mean, 1e-9)
+        enough = self.threads * _HORIZON / max(self._mean_duration, 1e-9)
         # A few quick tasks are no proof, so the window grows with the evidence.
         return int(min(enough, 4 * self._seen, self.fitting, _MOST_PREFETCHED))
 
@@ -56,14 +56,14 @@ class PrefetchWindow:
         return self.fixed is None and waiting * self._quickest / self.threads > 2 * STALE_AFTER
 
     def observe(
-        self, attempts: Sequence[Attempt], argument_bytes: int = 0, outcome_bytes: int = 0
+        self, attempts: Collection[Attempt], argument_bytes: int = 0, outcome_bytes: int = 0
     ) -> None:
         """Learn from recorded attempts. Those that were handed back have no duration."""
         if durations := [attempt.duration for attempt in attempts if attempt.duration]:
             mean_size = argument_bytes / len(attempts) + outcome_bytes / len(durations)
             mean = sum(durations) / len(durations)
             weight = max(0.2, len(durations) / (len(durations) + min(self._seen, 200)))
-            self._mean += weight * (mean - self._mean)
+            self._mean_duration += weight * (mean - self._mean_duration)
             self._mean_size += weight * (mean_size - self._mean_size)
             self._seen += len(durations)
             self._quickest = min(durations)

@@ -1,171 +1,145 @@
-"""Watches the tasks that a process holds. It never waits for the database."""
+"""Stops the tasks that have timed out or were interrupted. It never waits for the database."""
 
 import logging
 import sys
 import traceback
+from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from django_bgtasks.exceptions import Interruption, TaskTimeout
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.worker.engine import coroutines, force, verdicts
-from django_bgtasks.worker.engine.prefetch import STALE_AFTER
-from django_bgtasks.worker.engine.slots import Slot, timeout_message
+from django_bgtasks.worker.engine import force, verdicts
+from django_bgtasks.worker.engine.held import HeldTasks
+from django_bgtasks.worker.engine.lifecycle import Lifecycle, Supervision
+from django_bgtasks.worker.engine.running import Slot
 from django_bgtasks.worker.loop import Loop
-
-if TYPE_CHECKING:
-    from django_bgtasks.worker.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
-_BUSY_TICK = 0.05
-_IDLE_TICK = 0.25
+BUSY_TICK, IDLE_TICK = 0.05, 0.25
 # How long an interrupted task gets to reach a safe point, if it has ever passed one.
-_COURTESY = 2.0
-# How long after that, with time for its `finally` blocks, it counts as stuck.
+_SAFE_POINT_PATIENCE = 2.0
+# How long a task gets for its `finally` blocks after it was forced, before it counts as stuck.
 _STUCK_AFTER = 1.0
-# How long a stopping worker waits for a claim that is under way.
-_CLAIM_PATIENCE = 2.0
+
+
+@dataclass(slots=True)
+class _Interrupted:
+    """A running attempt that has been told to stop, and the steps taken so far."""
+
+    attempt: Attempt
+    slot: Slot
+    since: float
+    forced_at: float = float("inf")
+    was_reported: bool = False
+    has_retry_delay: bool = False
 
 
 class TimeoutMonitor(Loop):
-    def __init__(self, engine: "Engine") -> None:
+    """Asks a task to stop, then forces it to, and at last has the supervisor kill the process."""
+
+    def __init__(
+        self, slots: list[Slot], lifecycle: Lifecycle, held: HeldTasks, grace: float
+    ) -> None:
         super().__init__()
-        self.engine, self.executor = engine, engine.executor
-        self._interrupted_at: dict[Attempt, float] = {}
-        self._forced_at: dict[Attempt, float] = {}
-        self._reported: set[Attempt] = set()
-        self._delayed: set[Attempt] = set()
-        self._empty_since: float | None = None
+        self._slots, self._lifecycle, self._held, self._grace = slots, lifecycle, held, grace
+        self._interrupted: dict[Attempt, _Interrupted] = {}
 
     def interrupt(self, attempt: Attempt, interruption: Interruption) -> None:
+        """Have the attempt raise `interruption` at its next safe point, or not begin."""
         if attempt.interruption is None:
             attempt.interruption = interruption
             self.wake()
 
     def step(self) -> float:
+        if not self._held.unfinished:
+            self._interrupted = {}
+            return BUSY_TICK if self._held.attempts else IDLE_TICK
         now = monotonic()
-        self.engine.deadlines.is_stalled = self.engine.is_stalled
-        if self.executor.unfinished:
-            self._hand_back(now)
-            self._enforce(now)
-            self._give_up_on_stuck(now)
-        if self.engine.is_ending:
-            self._finish(now)
-        return _BUSY_TICK if self.engine.held or not self.engine.is_claiming else _IDLE_TICK
+        self._find_interrupted(now)
+        for each in self._interrupted.values():
+            if each.forced_at > now and each.attempt.in_body:
+                self._force(each, now)
+            each.slot.deadline.forced_id = each.attempt.id if each.attempt.was_forced else 0
+        stuck = [each for each in self._interrupted.values() if now - each.forced_at > _STUCK_AFTER]
+        if stuck and (supervisor := self._lifecycle.supervisor) is not None:
+            self._give_up(stuck, supervisor, now)
+        return BUSY_TICK
 
-    def _hand_back(self, now: float) -> None:
-        executor = self.executor
-        if executor.is_draining:
-            executor.hand_back(lambda attempt: True)
-            return
-        window = self.engine.window
-        stale = now - STALE_AFTER if window.fixed is None else float("-inf")
-        if window.is_overfull(len(executor.unfinished) - len(executor.slots)):
-            stale = now
-
-        def is_unwanted(attempt: Attempt) -> bool:
-            return attempt.claim.at < stale or attempt.interruption is not None
-
-        suspects = set(filter(is_unwanted, executor.unfinished.copy()))
-        if suspects.difference(executor.running()):
-            window.reset()
-            executor.hand_back(is_unwanted)
-
-    def _enforce(self, now: float) -> None:
-        interrupted = {}
-        for slot in self.executor.slots:
+    def _find_interrupted(self, now: float) -> None:
+        known, self._interrupted = self._interrupted, {}
+        for slot in self._slots:
             if (attempt := slot.attempt) is None:
                 continue
-            deadline = slot.deadline
-            if 0 < deadline.at <= now and deadline.task_id == attempt.id:
-                self.interrupt(attempt, TaskTimeout(timeout_message(deadline.timeout)))
+            if 0 < slot.deadline.at <= now and slot.deadline.task_id == attempt.id:
+                self.interrupt(attempt, TaskTimeout(slot.deadline.message))
             if attempt.interruption is not None:
-                since = interrupted[attempt] = self._interrupted_at.get(attempt, now)
-                self._escalate(slot, attempt, now - since)
-                deadline.forced_id = attempt.id if attempt.was_forced else 0
-        self._interrupted_at = interrupted
-        self._forced_at = {
-            attempt: at for attempt, at in self._forced_at.items() if attempt in interrupted
-        }
+                self._interrupted[attempt] = known.get(attempt) or _Interrupted(attempt, slot, now)
 
-    def _give_up_on_stuck(self, now: float) -> None:
-        stuck = [attempt for attempt, at in self._forced_at.items() if now - at > _STUCK_AFTER]
-        if not stuck or self.engine.supervisor is None:
-            return
-        for slot in self.executor.slots:
-            if (
-                (attempt := slot.attempt) in stuck
-                and attempt is not None
-                and attempt not in self._reported
-            ):
-                self._reported.add(attempt)
-                message = "%s #%d is stuck%s, so its process will be killed. %s"
-                logger.warning(
-                    message, attempt.name, attempt.id, _whereabouts(slot), attempt.interruption
-                )
-        self.engine.retire(f"{stuck[0].name} #{stuck[0].id} is stuck", hand_back=True)
-        grace = self.engine.config.grace
-        is_overdue = now - min(self._forced_at.values()) > grace
-        must_end = is_overdue or self.engine.held.copy().issubset(stuck)
-        # The supervisor needs no asking once a deadline is `grace` past.
-        if must_end or any(self.engine.deadlines.overdue(by=grace - _STUCK_AFTER)):
-            self._set_retry_delays(stuck)
-        if must_end:
-            self.engine.supervisor.abandon()
-
-    def _set_retry_delays(self, stuck: list[Attempt]) -> None:
-        """Leave the supervisor the backoff of each timed-out task that it is about to kill."""
-        for slot in self.executor.slots:
-            if (
-                (attempt := slot.attempt) is not None
-                and attempt in stuck
-                and attempt not in self._delayed
-            ):
-                self._delayed.add(attempt)
-                if (
-                    isinstance(attempt.interruption, TaskTimeout)
-                    and attempt.failures < slot.deadline.retries
-                ):
-                    slot.deadline.retry_delay = verdicts.retry_delay(attempt)
-
-    def _escalate(self, slot: Slot, attempt: Attempt, waited: float) -> None:
-        if attempt in self._forced_at or not attempt.in_body:
-            return
+    def _force(self, interrupted: _Interrupted, now: float) -> None:
+        """Cancel a coroutine at once. Raise into a thread if it reaches no safe point in time."""
+        attempt, slot, lifecycle = interrupted.attempt, interrupted.slot, self._lifecycle
+        patience = _SAFE_POINT_PATIENCE if attempt.passes_safe_points else BUSY_TICK
         if slot.thread_id is None:
-            coroutines.cancel(attempt, slot)
-            force.cancel_queries(slot.holder.connections)
-            # There is no telling which coroutine started a program, but all end with the process.
-            if self.engine.supervisor is not None and force.programs_since(attempt):
-                self.engine.retire(
-                    f"{attempt.name} #{attempt.id} may leave a program", hand_back=True
-                )
-        elif waited < (_COURTESY if attempt.passes_safe_points else _BUSY_TICK):
+            _cancel_coroutine(attempt, slot)
+            force.cancel_queries(slot.connections())
+            # Nothing says which coroutine started a program, but all end with the process.
+            if lifecycle.supervisor is not None and force.programs_since(attempt):
+                lifecycle.retire(f"{attempt.name} #{attempt.id} may leave a program")
+        elif now - interrupted.since < patience:
             return
-        elif self.engine.supervisor is None:
+        elif lifecycle.supervisor is None:
             message = "%s #%d should stop, but only run_bgtasks can force it to: %s"
             logger.warning(message, attempt.name, attempt.id, attempt.interruption)
-        elif force.inject(attempt, slot.thread_id, slot.holder.connections):
-            self.engine.retire(
-                f"{attempt.name} #{attempt.id} had to be forced to stop", hand_back=True
-            )
-        self._forced_at[attempt] = monotonic()
+        elif force.inject(attempt, slot.thread_id, slot.connections()):
+            lifecycle.retire(f"{attempt.name} #{attempt.id} had to be forced to stop")
+        interrupted.forced_at = monotonic()
 
-    def _finish(self, now: float) -> None:
-        self._empty_since = self._empty_since or now
-        is_writing = self.engine.dispatcher.query is not None or self.engine.recorder.tallies
-        if is_writing and now - self._empty_since < _CLAIM_PATIENCE:
-            return
-        if not self.engine.held:
-            self.executor.close()
-            self.stop()
+    def _give_up(self, stuck: list[_Interrupted], supervisor: Supervision, now: float) -> None:
+        """Retire the process, and have it killed once the other tasks end or `grace` is over."""
+        for each in stuck:
+            if not each.was_reported:
+                each.was_reported, attempt = True, each.attempt
+                message = "%s #%d is stuck%s, so its process will be killed. %s"
+                where = _where_stuck(attempt, each.slot)
+                logger.warning(message, attempt.name, attempt.id, where, attempt.interruption)
+        self._lifecycle.retire(f"{stuck[0].attempt.name} #{stuck[0].attempt.id} is stuck")
+        is_overdue = now - min(each.forced_at for each in stuck) > self._grace
+        must_end = is_overdue or self._held.attempts.copy() <= {each.attempt for each in stuck}
+        # The supervisor kills without being asked once a deadline is `grace` past.
+        cutoff = now - self._grace + _STUCK_AFTER
+        if must_end or any(0 < slot.deadline.at <= cutoff for slot in self._slots):
+            for each in stuck:
+                _set_retry_delay(each)
+        if must_end:
+            supervisor.kill()
 
 
-def _whereabouts(slot: Slot) -> str:
-    """Name the line of the task's own function that a stuck thread is in, and the innermost."""
-    if (attempt := slot.attempt) is None or (
-        frame := sys._current_frames().get(slot.thread_id or 0)
-    ) is None:
+def _cancel_coroutine(attempt: Attempt, slot: Slot) -> None:
+    """Cancel the attempt's coroutine, unless its body has ended by the time the loop gets to it."""
+
+    def on_loop() -> None:
+        if attempt.in_body and slot.coroutine is not None:
+            attempt.was_forced = True
+            slot.coroutine.cancel()
+
+    if slot.loop is not None:
+        slot.loop.call_soon_threadsafe(on_loop)
+
+
+def _set_retry_delay(stuck: _Interrupted) -> None:
+    """Tell the supervisor the backoff of a timed-out task that it is about to kill."""
+    attempt, deadline = stuck.attempt, stuck.slot.deadline
+    will_retry = attempt.failures < deadline.retries
+    if will_retry and isinstance(attempt.interruption, TaskTimeout) and not stuck.has_retry_delay:
+        stuck.has_retry_delay = True
+        deadline.retry_delay = verdicts.retry_delay(attempt)
+
+
+def _where_stuck(attempt: Attempt, slot: Slot) -> str:
+    """Name the line of the task's function that a stuck thread is in, and the innermost line."""
+    # Despite its name this is documented, and nothing else shows another thread's stack.
+    if (frame := sys._current_frames().get(slot.thread_id or 0)) is None:
         return ""
     frames = traceback.extract_stack(frame)
     own = [each for each in frames if each.name == attempt.definition.function.__name__]

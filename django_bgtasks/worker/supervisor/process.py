@@ -1,4 +1,4 @@
-"""A child process, as its supervisor sees it."""
+"""Starts, stops and kills a child process, and decides what becomes of the tasks that it held."""
 
 import multiprocessing
 import os
@@ -7,16 +7,16 @@ import sys
 from contextlib import suppress
 from copy import copy
 from functools import cached_property
-from typing import Any
+from time import monotonic
 
 import psutil
 
 from django_bgtasks.store import workers
 from django_bgtasks.store.attempt import HANDED_BACK, Outcome, Problem, Verdict
 from django_bgtasks.store.transitions import Locked
-from django_bgtasks.worker.engine import force
-from django_bgtasks.worker.engine.slots import Deadline, timeout_message
-from django_bgtasks.worker.supervisor import child
+from django_bgtasks.worker.engine import force, verdicts
+from django_bgtasks.worker.engine.slots import Deadline
+from django_bgtasks.worker.supervisor import child, messages
 
 # A fresh interpreter on every platform: no connection, pool or lock is ever inherited.
 _spawn = multiprocessing.get_context("spawn")
@@ -24,21 +24,41 @@ _STOPPED = Outcome(
     Verdict.INTERRUPTED,
     problem=Problem("WorkerStopped", "The worker was stopped during this attempt."),
 )
+_MOST_UNDELIVERED = 100_000
+
+
+class UndeliveredTasks:
+    """Remembers the tasks that were on their way from the database to a child when it crashed.
+
+    Once, that is chance. Twice, the task may be too large to receive, and would crash every child.
+    """
+
+    def __init__(self) -> None:
+        self._first_tokens: dict[int, int | None] = {}
+
+    def is_repeat(self, row: Locked) -> bool:
+        """Note the task, and return whether the same happened to an earlier claim of it."""
+        if len(self._first_tokens) > _MOST_UNDELIVERED:
+            self._first_tokens.clear()
+        return self._first_tokens.setdefault(row.id, row.claim) != row.claim
 
 
 class ChildProcess:
-    def __init__(self, orders: child.Orders) -> None:
-        self.orders = orders
-        self.is_ready = self.is_replaced = self.is_done = self.was_killed = False
-        # Once it has nothing left to do, a thread that a task left behind must not keep it alive.
+    """A child process, as its supervisor sees it."""
+
+    def __init__(self, spec: messages.ChildSpec, undelivered: UndeliveredTasks) -> None:
+        self.spec = spec
+        self.is_ready = self.is_done = self.is_replaced = self.was_killed = False
         self.kill_at = float("inf")
+        self._undelivered = undelivered
+        # The deadlines that had passed when it was killed, by task id.
+        self._overdue: dict[int, Deadline] = {}
         self.pipe, theirs = _spawn.Pipe()
-        self._process = _spawn.Process(target=child.main, args=(orders, theirs), name="bgtasks")
+        self._process = _spawn.Process(target=child.main, args=(spec, theirs), name="bgtasks")
         self._process.start()
         theirs.close()
-        self.pid: int = self._process.pid  # type: ignore[assignment]
-        self.sentinel = self._process.sentinel
-        self._overdue: dict[int, Deadline] = {}
+        assert self._process.pid is not None
+        self.pid, self.sentinel = self._process.pid, self._process.sentinel
         if sys.platform != "win32":
             # A child that cannot read, being frozen or without the GIL, must not hold anyone up.
             os.set_blocking(self.pipe.fileno(), False)
@@ -47,32 +67,37 @@ class ChildProcess:
     def exit_code(self) -> int | None:
         return self._process.exitcode
 
-    def send(self, topic: str) -> None:
+    def send(self, message: messages.ToChild) -> None:
         with suppress(OSError):
-            self.pipe.send(topic)
+            self.pipe.send(message)
 
-    def receive(self) -> list[tuple[Any, ...]]:
-        messages = []
+    def receive(self) -> list[messages.ToSupervisor]:
+        received = []
         with suppress(EOFError, OSError):
             while self.pipe.poll():
-                messages.append(self.pipe.recv())
-        return messages
-
-    def kill(self) -> None:
-        """End the child and the programs that it started. Its tasks are not to blame."""
-        if self.exit_code is not None or self.was_killed:
-            return
-        self.was_killed = True
-        self._overdue = {each.task_id: copy(each) for each in self.orders.deadlines.overdue()}
-        with suppress(psutil.NoSuchProcess):
-            force.kill_tree(psutil.Process(self.pid))
+                received.append(message := self.pipe.recv())
+                self.is_ready |= isinstance(message, messages.Ready)
+                self.is_done |= isinstance(message, messages.Done)
+        return received
 
     def stop(self) -> None:
         """Have the child claim no more, and end when its running tasks have."""
-        self.send(child.STOP)
+        self.send(messages.Stop())
         if not self.is_ready:
             # It does not read its pipe yet, and may hang in an import.
             self._process.terminate()
+
+    def kill_within(self, seconds: float) -> None:
+        self.kill_at = min(self.kill_at, monotonic() + seconds)
+
+    def kill(self) -> None:
+        """End the child and the programs that it started. Its tasks count no crash."""
+        if self.exit_code is not None or self.was_killed:
+            return
+        self.was_killed = True
+        self._overdue = {each.task_id: copy(each) for each in self.spec.shared.overdue()}
+        with suppress(psutil.NoSuchProcess):
+            force.kill_tree(psutil.Process(self.pid))
 
     def clean_up(self) -> None:
         if sys.platform != "win32":
@@ -87,21 +112,32 @@ class ChildProcess:
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
         return f"Process {self.pid} was killed by {name}."
 
-    def judge(self, row: Locked) -> Outcome:
+    def outcome_of(self, row: Locked) -> Outcome:
         """Return the outcome of a task that the child still held when it ended."""
-        if self.is_done or row.id not in self._begun_ids:
+        if self.is_done:
             return HANDED_BACK
-        if not self.was_killed:
+        has_begun = row.id in self._begun_ids
+        if self.was_killed:
+            return self._outcome_after_kill(row) if has_begun else HANDED_BACK
+        was_on_its_way = not has_begun and row.claim not in self._received_tokens
+        if has_begun or (was_on_its_way and self._undelivered.is_repeat(row)):
             return workers.crashed(self.describe_end())
+        return HANDED_BACK
+
+    def _outcome_after_kill(self, row: Locked) -> Outcome:
         if (deadline := self._overdue.get(row.id)) is None:
             return _STOPPED
         if deadline.forced_id != row.id and len(self._overdue) > 1:
             # One of these held up the others, by the GIL or the event loop. Isolation shows which.
             return workers.crashed(f"Process {self.pid} stopped responding, and was killed.")
-        problem = Problem("TaskTimeout", timeout_message(deadline.timeout))
-        verdict = Verdict.RETRY if row.failures < deadline.retries else Verdict.FAILED
+        verdict = verdicts.retry_or_fail(failures=row.failures, retries=deadline.retries)
+        problem = Problem("TaskTimeout", deadline.message)
         return Outcome(verdict, problem=problem, delay=deadline.retry_delay)
 
     @cached_property
     def _begun_ids(self) -> set[int]:
-        return set(self.orders.deadlines.begun_ids)
+        return set(self.spec.shared.begun_ids)
+
+    @cached_property
+    def _received_tokens(self) -> set[int]:
+        return set(self.spec.shared.received_tokens)

@@ -81,7 +81,7 @@ def test_with_a_prefetch_of_32_nothing_is_claimed_until_19_are_left(ledger, clai
 @pytest.mark.once
 def test_the_quicker_the_tasks_the_more_are_prefetched():
     def prefetched_after(duration):
-        sized = prefetch.Window(Config.of("a test"))
+        sized = prefetch.PrefetchWindow(Config.of("a test"))
         sized.observe([SimpleNamespace(duration=duration)] * 1000)
         return sized.prefetched
 
@@ -89,7 +89,7 @@ def test_the_quicker_the_tasks_the_more_are_prefetched():
 
 
 def test_a_full_window_goes_back_once_all_tasks_are_slow_and_not_for_one():
-    sized = prefetch.Window(Config.of("a test"))
+    sized = prefetch.PrefetchWindow(Config.of("a test"))
     quick, slow = SimpleNamespace(duration=0.00001), SimpleNamespace(duration=5)
 
     sized.observe([quick] * 10 + [slow])
@@ -225,7 +225,7 @@ def test_a_claim_that_resumes_misses_neither_urgent_work_nor_the_tasks_after_it(
 
     def take(after):
         request = claim.Request(queue_name="default", limit=9, after=after)
-        return [job.id for job in claim.claim(request).attempts]
+        return [each.id for each in claim.claim(request).attempts]
 
     assert take((0, ids[1])) == ids[2:]
     urgent = echo.using(priority=1).enqueue()
