@@ -1,4 +1,4 @@
-"""What tasks raise to steer the queue, and what the queue raises at its callers."""
+"""Defines the exceptions that tasks raise to steer the queue, and that the queue raises."""
 
 from datetime import timedelta
 
@@ -6,7 +6,7 @@ from django_bgtasks.scheduling.durations import to_seconds
 
 
 class Retry(Exception):
-    """A passing fault: spend a retry, whatever `retry_on` says."""
+    """Raise this to spend a retry, whatever `retry_on` says."""
 
     def __init__(self, delay: float | timedelta | None = None) -> None:
         self.delay = None if delay is None else to_seconds(delay, "Retry's delay")
@@ -17,15 +17,15 @@ class Retry(Exception):
 
 
 class Fail(Exception):
-    """An expected, final failure, logged without a traceback."""
+    """Raise this to fail the task for good. It is logged without a traceback."""
 
 
 class Unresumable(Fail):
-    """A checkpoint, step or loop used in a way that a later attempt could not resume from."""
+    """A checkpoint, step or loop was used in a way that a later attempt could not resume from."""
 
 
 class Snooze(Exception):
-    """Run again after `delay`, spending nothing."""
+    """Raise this to run the task again after `delay`, without spending a retry."""
 
     def __init__(self, delay: float | timedelta) -> None:
         self.delay = to_seconds(delay, "Snooze's delay")
@@ -45,25 +45,29 @@ class TaskCancelled(Interruption):
 
 
 class WorkerStopped(Interruption):
-    """The worker's grace period ended. The task goes back, spending nothing."""
+    """The worker's grace period ended. The task is requeued without spending a retry."""
 
 
 class ClaimLost(Interruption):
     """The task is no longer this worker's, so this attempt can write nothing to it."""
 
 
+class AmbiguousLoop(Interruption):
+    """A loop may have skipped items, so the task starts again without spending a retry."""
+
+
 class Unstorable(TypeError, ValueError):
-    """A value that cannot be stored and come back as it went in."""
+    """A value cannot be stored so that it comes back unchanged."""
 
     argument: int | str | None = None
 
 
 class Undecodable(ValueError):
-    """A stored value that cannot be rebuilt, such as a model instance that is gone."""
+    """A stored value cannot be rebuilt, for example because its model instance was deleted."""
 
 
 class InvalidOption(TypeError, ValueError):
-    """An option whose name, type or value is wrong."""
+    """An option's name, type or value is wrong."""
 
     def __init__(self, message: str, option: str | None = None) -> None:
         super().__init__(message)

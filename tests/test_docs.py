@@ -22,7 +22,7 @@ from django.dispatch import Signal
 import django_bgtasks
 from django_bgtasks import Worker, conf, options, registry, signals, testing
 from django_bgtasks.api import urls as api_urls
-from django_bgtasks.context import TaskContext
+from django_bgtasks.context.running import TaskContext
 from django_bgtasks.middleware import Middleware
 from django_bgtasks.presentation import filters
 from django_bgtasks.scheduling import timetable

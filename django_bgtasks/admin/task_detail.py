@@ -19,7 +19,7 @@ from django_bgtasks.models import Checkpoint, Limit, Queue, Schedule, Task, Task
 from django_bgtasks.presentation import formatting, health, masking
 from django_bgtasks.status import Status, WaitingFor
 from django_bgtasks.store.calls import StoredOptions
-from django_bgtasks.store.checkpoint_entries import MAIN
+from django_bgtasks.store.checkpoints import MAIN
 from django_bgtasks.store.reports import lineage, overview
 
 _MAX_EVENTS = 25

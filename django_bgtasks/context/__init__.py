@@ -1,224 +1,29 @@
-"""`current_task()`: what a running task can know of itself, and how a long one resumes."""
+"""Provides `current_task()`, through which a task reports progress and resumes after a retry."""
 
-import inspect
-from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable
-from datetime import timedelta
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
-from django.db.models import QuerySet
-
-from django_bgtasks import codec, options
-from django_bgtasks.context.iteration import Iteration, source_of
-from django_bgtasks.context.scopes import Scope
-from django_bgtasks.context.steps import NOT_STORED, Step
-from django_bgtasks.context.storage import RollbackDetector, Storage
-from django_bgtasks.context.upstream import Upstream
-from django_bgtasks.exceptions import Unresumable
-from django_bgtasks.scheduling.durations import to_seconds
 from django_bgtasks.store.attempt import Attempt, current_attempt
-from django_bgtasks.store.calls import StoredOptions
-from django_bgtasks.store.checkpoint_entries import MAIN
 
-__all__ = ["TaskContext", "context_of", "current_task"]
+if TYPE_CHECKING:
+    from django_bgtasks.context.running import TaskContext
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-SAVE_EVERY = 0.25
-CHUNK_SIZE = 500
-_LARGEST_PROGRESS = 1e300
+__all__ = ["context_of", "current_task"]
 
 
 def current_task() -> "TaskContext":
     """Return the running task. In a plain call, return one that stores nothing."""
-    attempt = current_attempt.get()
-    return TaskContext(None) if attempt is None else context_of(attempt)
+    return context_of(current_attempt.get())
 
 
-def context_of(attempt: Attempt) -> "TaskContext":
+def context_of(attempt: Attempt | None) -> "TaskContext":
     """Return an attempt's context, which is made on first use."""
-    if attempt.context is None:
-        attempt.context = TaskContext(attempt)
-    return attempt.context  # type: ignore[no-any-return]
+    known: TaskContext | None = None if attempt is None else attempt.context
+    if known is not None:
+        return known
+    # The rest of this package imports the models, which importing django_bgtasks must not.
+    from django_bgtasks.context import running
 
-
-class TaskContext:
-    """The running task as its own code sees it: its identity, progress, steps and loops.
-
-    Each method is a safe point, where a timeout or a cancellation is raised.
-    """
-
-    def __init__(self, attempt: Attempt | None) -> None:
-        self._attempt = attempt
-        self.id: int | None = None if attempt is None else attempt.id
-        self.name: str | None = None if attempt is None else attempt.name
-        self.queue_name: str | None = None if attempt is None else attempt.claim.queue_name
-        self.attempt: int = 1 if attempt is None else attempt.number
-        self.upstream = Upstream(self.id)
-        self._top: Scope | None = None
-        self._last_checkpoint: tuple[object, RollbackDetector] | None = None
-
-    def set_progress(self, done: float, total: float | None = None, message: str = "") -> None:
-        """Report progress. It only notes the figures, which the worker writes in the background."""
-        try:
-            if not (
-                0 <= done < _LARGEST_PROGRESS and (total is None or 0 <= total < _LARGEST_PROGRESS)
-            ):
-                raise TypeError
-        except TypeError:
-            raise ValueError(
-                f"set_progress() takes numbers from 0 up, not done={done!r}, total={total!r}."
-            ) from None
-        if (attempt := self._attempt) is not None:
-            attempt.progress = (float(done), None if total is None else float(total), str(message))
-            attempt.safe_point()
-
-    @property
-    def last_checkpoint(self) -> Any:
-        """The value of the latest `checkpoint()`, of this attempt or an earlier one, or None."""
-        attempt, known = self._attempt, self._last_checkpoint
-        if known is not None and not known[1].saw_rollback:
-            return known[0]
-        if attempt is None or (
-            known is None and not StoredOptions.decode(attempt.terms).has_checkpoint
-        ):
-            return None
-        text = self._top_of(attempt).storage.read(MAIN)
-        self._last_checkpoint = None if text is None else codec.decode(text), RollbackDetector()
-        return self._last_checkpoint[0]
-
-    async def alast_checkpoint(self) -> Any:
-        return await sync_to_async(lambda: self.last_checkpoint)()
-
-    def checkpoint(self, value: object) -> None:
-        """Store a value, which a later attempt finds as `last_checkpoint`."""
-        self._checkpoint(value, codec.encode(value))
-
-    async def acheckpoint(self, value: object) -> None:
-        # Encoded here, before another coroutine can change it.
-        await sync_to_async(self._checkpoint)(value, codec.encode(value))
-
-    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call `function`, unless an earlier attempt did: then return the result it stored."""
-        if iscoroutinefunction(function):
-            raise TypeError(f"Step {name!r} is an async function: use `await task.astep(...)`.")
-        step = self._begin_step(name, function)
-        if step is None:
-            return function(*args, **kwargs)
-        with step.running():
-            result: T = step.stored_result()
-            if result is NOT_STORED:
-                result = function(*args, **kwargs)
-                step.save(result)
-        self._safe_point()
-        return result
-
-    @overload
-    async def astep(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
-
-    @overload
-    async def astep(
-        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
-
-    async def astep(
-        self, name: str, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
-    ) -> object:
-        """As `step`. A synchronous function runs off the event loop."""
-        step = self._begin_step(name, function)
-        if step is None:
-            return await _call(function, *args, **kwargs)
-        with step.running():
-            result = await sync_to_async(step.stored_result)()
-            if result is NOT_STORED:
-                result = await _call(function, *args, **kwargs)
-                await sync_to_async(step.save)(result)
-        self._safe_point()
-        return result
-
-    def iterate(
-        self,
-        items: "QuerySet[Any, T] | Collection[T]",
-        *,
-        name: str | None = None,
-        save_every: float | timedelta = SAVE_EVERY,
-        chunk_size: int = CHUNK_SIZE,
-    ) -> Iterable[T]:
-        """Go through a queryset or a sequence, from after the last item that was finished."""
-        return self._iteration(items, name, save_every, chunk_size)
-
-    def aiterate(
-        self,
-        items: "QuerySet[Any, T] | Collection[T]",
-        *,
-        name: str | None = None,
-        save_every: float | timedelta = SAVE_EVERY,
-        chunk_size: int = CHUNK_SIZE,
-    ) -> AsyncIterable[T]:
-        return self._iteration(items, name, save_every, chunk_size)
-
-    def _iteration(
-        self, items: object, name: str | None, save_every: object, chunk_size: int
-    ) -> Iteration[Any]:
-        return Iteration(
-            self._scope("iterate()"),
-            source_of(items, options.whole_number(1, 10_000)(chunk_size, "chunk_size")),
-            None if name is None else _label(name),
-            to_seconds(save_every, "save_every"),
-        )
-
-    def _checkpoint(self, value: object, text: str) -> None:
-        if (top := self._scope("checkpoint()")) is not None:
-            # A retry may read this, pass over those loops, and meet one with the same items.
-            for scope in top.current().outwards():
-                while scope.ended_loops:
-                    scope.ended_loops.pop().mark_ambiguous(by_checkpoint=True)
-            top.storage.write_checkpoint(text)
-        self._last_checkpoint = value, RollbackDetector()
-        self._safe_point()
-
-    def _begin_step(self, name: str, function: object) -> Step | None:
-        label = _label(name)
-        if not callable(function):
-            raise TypeError(
-                f"Step {name!r} needs a function and then its arguments, as in "
-                f'step("login", log_in, user), not a {type(function).__name__}.'
-            )
-        self._safe_point()
-        top = self._scope("step()")
-        return None if top is None else Step(top.current(), label)
-
-    def _safe_point(self) -> None:
-        if self._attempt is not None:
-            self._attempt.safe_point()
-
-    def _scope(self, feature: str) -> Scope | None:
-        """Return the task's top scope, or None in a plain call."""
-        if self._attempt is None:
-            return None
-        if self._attempt.is_atomic:
-            raise Unresumable(
-                f"{feature} cannot be used with atomic=True, where a failure undoes all the work "
-                "and a retry must start over. Drop atomic=True, or use plain code."
-            )
-        return self._top_of(self._attempt)
-
-    def _top_of(self, attempt: Attempt) -> Scope:
-        self._top = self._top or Scope(Storage(attempt))
-        return self._top
-
-
-def _label(name: object) -> str:
-    if not isinstance(name, str) or not name:
-        raise TypeError(f"A step's or loop's name must be a string, and not empty: {name!r}.")
-    return name
-
-
-async def _call(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> object:
-    if iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    result = await sync_to_async(lambda: function(*args, **kwargs))()
-    return await result if inspect.isawaitable(result) else result
+    context = running.TaskContext(attempt)
+    if attempt is not None:
+        attempt.context = context
+    return context

@@ -1,6 +1,7 @@
-"""The sources that read a queryset by key, in chunks, with no cursor or transaction held open.
+"""Reads a queryset for a loop: by key, in chunks, with no cursor or transaction held open.
 
-Django documents no way to ask what a queryset selects or how it is ordered, so they read `query`.
+Django documents no way to ask what a queryset selects or how it is ordered, so this reads `query`.
+tests/context/test_sources.py fails if that changes.
 """
 
 import re
@@ -12,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from django.core.exceptions import EmptyResultSet
-from django.db.models import Count, F, Field, ForeignKey, IntegerField, Max, QuerySet, Value
+from django.db.models import Count, F, ForeignKey, IntegerField, Max, QuerySet, Value
 
 from django_bgtasks import codec
 from django_bgtasks.conf import settings
@@ -50,7 +51,7 @@ def source_of_rows(rows: Rows, chunk_size: int) -> "RowsByKey | PinnedRows":
 
 
 class RowsByKey:
-    """A queryset in the order of its key, which is the cursor. Memory stays flat."""
+    """Goes through a queryset in the order of its key, which is the cursor."""
 
     def __init__(self, rows: Rows, chunk_size: int, *, is_descending: bool) -> None:
         self._rows, self._chunk_size = rows, chunk_size
@@ -81,7 +82,7 @@ class RowsByKey:
 
 
 class PinnedRows:
-    """A queryset with an order of its own, or a slice. The cursor is an index into its keys.
+    """Goes through an ordered or sliced queryset. The cursor is an index into its keys.
 
     The loop's own work may change that order or refill that slice, so the first attempt's keys
     are stored, and later attempts go through those.
@@ -155,7 +156,7 @@ def _keys(rows: Rows) -> Rows:
     return rows.prefetch_related(None).values_list("pk", flat=True)
 
 
-def _is_integer(key: "Field[Any, Any]") -> bool:
+def _is_integer(key: object) -> bool:
     # The key of a model that inherits from another is a relation to that one's key.
     if isinstance(key, ForeignKey):
         return _is_integer(key.target_field)

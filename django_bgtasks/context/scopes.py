@@ -1,4 +1,4 @@
-"""A scope is the part of a task that code runs in: its top, a step, or one item of a loop.
+"""Tracks which part of a task the code is running in: its top, a step, or one item of a loop.
 
 A row's name includes its scope, so no item or step sees the results of another.
 
@@ -8,16 +8,14 @@ item. If a retry leaves the loop at another item, the steps after it run again.
 
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from functools import partial
 
 from django_bgtasks import codec
-from django_bgtasks.context.places import Place
+from django_bgtasks.context.places import LoopState, Place
 from django_bgtasks.context.storage import RollbackDetector, Storage
+from django_bgtasks.exceptions import Unresumable
 from django_bgtasks.store.attempt import storable
-from django_bgtasks.store.checkpoint_entries import Entry
-
-if TYPE_CHECKING:
-    from django_bgtasks.context.loops import Loop
+from django_bgtasks.store.checkpoints import Entry
 
 # Each coroutine of a `gather` has its own copy, so their scopes do not mix.
 innermost: "ContextVar[Scope | None]" = ContextVar("bgtasks_scope", default=None)
@@ -31,7 +29,7 @@ class Scope:
         storage: Storage,
         parent: "Scope | None" = None,
         path: object = None,
-        loop: "Loop | None" = None,
+        loop: LoopState | None = None,
         is_repeat: bool = False,
     ) -> None:
         self.storage, self.parent, self.path, self.loop = storage, parent, path, loop
@@ -42,10 +40,13 @@ class Scope:
         # The steps begun right here, by row name. The value is None while one runs.
         self.steps: dict[str, RollbackDetector | None] = {}
         # The loops begun right here by digest, and the unnamed ones that have run to their end.
-        self.loops: dict[str, list[Loop]] = {}
-        self.ended_loops: list[Loop] = []
-        # The places that earlier attempts stored here and no loop has taken, by label and name.
+        self.loops: dict[str, list[LoopState]] = {}
+        self.ended_loops: list[LoopState] = []
+        # The places that earlier attempts stored here and no loop has taken, by group and name.
         self.stored_places: dict[str, dict[str, Place]] = {}
+        # A hash of the steps and loops begun right here, in any order.
+        self.history = 0
+        self._begun: set[str] = set()
 
     def current(self) -> "Scope":
         """Given the task's top scope, return the one that the calling code is in."""
@@ -58,8 +59,21 @@ class Scope:
             yield scope
             scope = scope.parent
 
-    def enclosing_loops(self) -> list["Loop"]:
+    def enclosing_loops(self) -> list[LoopState]:
         return [scope.loop for scope in self.outwards() if scope.loop is not None]
+
+    def assume_break(self, refusal: Unresumable) -> "Scope":
+        """Move the calling code out of this item. If its loop goes on, it raises `refusal`."""
+        if self.loop is None or self.parent is None:
+            raise refusal
+        self.loop.refusal = refusal
+        innermost.set(self.parent)
+        return self.parent
+
+    def add_to_history(self, name: str) -> None:
+        if name not in self._begun:
+            self._begun.add(name)
+            self.history ^= int(codec.fingerprint(name)[:15], 16)
 
     def row_name(self, label: str, *identity: str) -> str:
         # The digest also keeps MySQL from ignoring letter case.
@@ -84,3 +98,15 @@ class Scope:
         for entry in own:
             self.add_row(entry.name)
         self.storage.write(entries.values(), obsolete, advances and not self.is_repeat)
+
+    def save_loop(self, loop: LoopState) -> None:
+        """Store the place of a loop that began in this scope."""
+        is_further = loop.place.position.done > max(loop.start.done, loop.best)
+        advances = is_further and not loop.transaction.saw_rollback
+        self.save(loop.take_entry(), obsolete=loop.take_obsolete(), advances=advances)
+        # A rollback may undo this write, so the mark is written again when the attempt ends.
+        if not loop.place.is_ambiguous:
+            self.storage.unsaved.pop(loop.name, None)
+
+    def save_loop_at_end(self, loop: LoopState) -> None:
+        self.storage.unsaved[loop.name] = partial(self.save_loop, loop)

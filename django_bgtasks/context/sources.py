@@ -1,4 +1,4 @@
-"""A source is what a loop goes through. This module has their contract, and the one for lists."""
+"""Defines the `Source` that a loop gets its items from, and the source for lists."""
 
 import pickle
 from collections.abc import Collection, Iterator
@@ -16,11 +16,15 @@ Chunk = list[tuple[object, Any]]
 
 
 class Position(NamedTuple):
-    """How many items a loop has finished, out of how many, and the cursor of the last one."""
+    """Says how many items a loop has finished, out of how many, and the last one's cursor."""
 
     done: int = 0
     total: int = 0
     cursor: Any = None
+
+    @property
+    def is_end(self) -> bool:
+        return 0 < self.total <= self.done
 
 
 class Source(Protocol):
@@ -34,7 +38,7 @@ class Source(Protocol):
 
 
 class Items:
-    """A collection in memory. An item's cursor is a digest of all the items up to it.
+    """Goes through a collection in memory. An item's cursor is a digest of the items up to it.
 
     An index would skip unfinished items when a retry builds another list, say of the files left.
     """

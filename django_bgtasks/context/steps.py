@@ -1,4 +1,4 @@
-"""A step is a call whose result is stored, so that a later attempt skips it."""
+"""Runs steps: calls whose result is stored, so that a later attempt skips them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ from django_bgtasks import codec
 from django_bgtasks.context.scopes import Scope, innermost
 from django_bgtasks.context.storage import RollbackDetector
 from django_bgtasks.exceptions import Unresumable, Unstorable
-from django_bgtasks.store.checkpoint_entries import Entry
+from django_bgtasks.store.checkpoints import Entry
 
 NOT_STORED = object()
 
 
 class Step:
-    """One call of `task.step()`. Only `stored_result` and `save` use the database."""
+    """Tracks one call of `task.step()`. Only `stored_result` and `save` use the database."""
 
     def __init__(self, scope: Scope, label: str) -> None:
         self._label = label
@@ -22,10 +22,11 @@ class Step:
             earlier = scope.steps[name]
             if earlier is not None and earlier.saw_rollback:
                 break
-            if earlier is None or scope.loop is None:
+            if earlier is None:
                 raise self._called_twice()
-            # An item uses a name once, so this call comes after a `break`.
-            scope = scope.loop.assume_left(self._called_twice())
+            # An item uses a name once, so in a loop this call must come after a `break`.
+            scope = scope.assume_break(self._called_twice())
+        scope.add_to_history(name)
         self._scope, self._name = scope, name
         self._inside = Scope(scope.storage, scope, name)
 

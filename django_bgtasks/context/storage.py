@@ -12,8 +12,9 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.scheduling.backoff import IdleSleep
+from django_bgtasks.store import checkpoints
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.store.checkpoint_entries import MAIN, Entry, Setbacks
+from django_bgtasks.store.checkpoints import MAIN, Entry, Setbacks
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +59,10 @@ class Storage:
         attempt.before_end = self._end
 
     def read(self, name: str) -> str | None:
-        from django_bgtasks.store import checkpoints
-
         return self._with_retries(partial(checkpoints.read, self.attempt.id, name))
 
-    def read_scope(self, scope: str) -> dict[str, str]:
-        from django_bgtasks.store import checkpoints
-
-        return self._with_retries(partial(checkpoints.read_scope, self.attempt.id, scope))
+    def read_group(self, group: str) -> dict[str, str]:
+        return self._with_retries(partial(checkpoints.read_group, self.attempt.id, group))
 
     def write(self, entries: Collection[Entry], obsolete: Collection[str], advances: bool) -> None:
         """Store steps and loop places. Work that `advances` resets the retry and crash counts."""
@@ -87,8 +84,6 @@ class Storage:
     ) -> None:
         # On the queue's database the write is part of the task's open transaction.
         # It cannot be part of one on another database, so it follows that one's commit.
-        from django_bgtasks.store import checkpoints
-
         for db in _open_transactions():
             if db.alias != queue_alias():
                 transaction.on_commit(partial(self._write, entries, obsolete, counts), db.alias)
@@ -97,12 +92,10 @@ class Storage:
         self._with_retries(partial(checkpoints.write, self.attempt, entries, obsolete, counts))
 
     def _setbacks(self) -> Setbacks:
-        from django_bgtasks.store import checkpoints
-
         return self._with_retries(partial(checkpoints.setbacks, self.attempt.id))
 
     def _with_retries(self, query: Callable[[], T]) -> T:
-        """Outlast an outage, or a connection that was dropped during a long piece of work."""
+        """Run `query`, and try again during an outage or after the connection was dropped."""
         db = queue_connection()
         sleep, deadline = IdleSleep(0.05, 1), time.monotonic() + OUTAGE_TIMEOUT
         while True:

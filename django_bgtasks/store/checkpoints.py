@@ -1,6 +1,7 @@
 """Reads and writes the rows that a retry resumes from. Only the claim's holder can write them."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,7 +15,25 @@ from django_bgtasks.models import Checkpoint, Task
 from django_bgtasks.store import transitions
 from django_bgtasks.store.attempt import Attempt
 from django_bgtasks.store.calls import StoredOptions
-from django_bgtasks.store.checkpoint_entries import MAIN, Entry, Setbacks
+
+# The name of the row of `task.checkpoint()`. Those of steps and loops end in a digest.
+MAIN = "checkpoint"
+
+
+class Entry(NamedTuple):
+    """Holds one row to store: the checkpoint, a step's result, or a loop's place or keys."""
+
+    name: str
+    value: str
+    # Groups the places of the loops of one name in one part of the task, which are read together.
+    scope: str = ""
+
+
+class Setbacks(NamedTuple):
+    """Holds what counts against the task's retries and against the crash limit."""
+
+    failures: int = 0
+    crashes: int = 0
 
 
 def read(task_id: int, name: str) -> str | None:
@@ -22,8 +41,8 @@ def read(task_id: int, name: str) -> str | None:
     return next(iter(rows.values_list("value", flat=True)), None)
 
 
-def read_scope(task_id: int, scope: str) -> dict[str, str]:
-    rows = Checkpoint.objects.filter(task_id=task_id, scope=scope)
+def read_group(task_id: int, group: str) -> dict[str, str]:
+    rows = Checkpoint.objects.filter(task_id=task_id, scope=group)
     return dict(rows.values_list("name", "value"))
 
 
@@ -39,8 +58,8 @@ def write(
     """Store `entries`, drop the `obsolete` names, and set the task's counts if they are given."""
     keepalives.demand(queue_connection())
     # The lock keeps the claim good until the commit.
-    held = locking(Task.rows.filter(pk=attempt.id), skip_locked=False)
-    row = next(iter(held.values("claim", "failures", "crashes", "terms")), None)
+    locked = locking(Task.rows.filter(pk=attempt.id), skip_locked=False)
+    row = next(iter(locked.values("claim", "failures", "crashes", "terms")), None)
     if row is None or row["claim"] != attempt.claim.token:
         raise ClaimLost(f"Task {attempt.id} now belongs to another attempt, so nothing was saved.")
 
@@ -52,10 +71,9 @@ def write(
 
     for names in batches(obsolete):
         Checkpoint.objects.filter(task_id=attempt.id, name__in=names).delete()
-    model = Checkpoint
     has_target = queue_connection().features.supports_update_conflicts_with_target
     Checkpoint.objects.bulk_create(
-        [model(task_id=attempt.id, updated_at=Now(), **entry._asdict()) for entry in entries],
+        [Checkpoint(task_id=attempt.id, updated_at=Now(), **entry._asdict()) for entry in entries],
         update_conflicts=True,
         update_fields=["value", "updated_at"],
         unique_fields=["task", "name"] if has_target else None,

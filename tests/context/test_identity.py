@@ -12,7 +12,7 @@ from django.db.models import JSONField, Value
 from django.utils import timezone
 
 from tests.context.scripts import Flaky, Work, shelve
-from tests.testapp.models import Book
+from tests.testapp.models import Book, Note
 
 books, users = Book.objects, User.objects
 NOON = datetime(2020, 1, 1, 12, tzinfo=UTC)
@@ -222,6 +222,82 @@ def test_a_loop_that_follows_a_break_from_nested_ones_does_not_take_their_place(
 
     script(body).result()
     assert work == ["after a", "after b", "after c"]
+
+
+@pytest.mark.once
+def test_nor_does_it_when_the_break_comes_before_the_inner_loop(script):
+    work = Work("after a")
+
+    def body(task):
+        for row in task.iterate("abc") if task.attempt == 1 else ():
+            if row == "c":
+                break
+            list(task.iterate("abc"))
+        for item in task.iterate("abc"):
+            work(f"after {item}")
+
+    script(body).result("AmbiguousLoop")
+    assert work[-3:] == ["after a", "after b", "after c"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("items", ALIKE)
+@pytest.mark.parametrize("between", ["step", "loop"])
+def test_a_finished_loop_that_the_tasks_own_flag_passes_over_lends_no_place(
+    script, rows, items, between
+):
+    work = Work("x")
+
+    def body(task):
+        if not Note.objects.exists():
+            for item in task.iterate(ALIKE[items]()):
+                work("1" + item)
+            Note.objects.create()
+        if between == "step":
+            task.step("prepare", work, "x")
+        else:
+            for item in task.iterate("x"):
+                work(item)
+        for item in task.iterate(ALIKE[items]()):
+            work("2" + item)
+
+    script(body).result()
+    assert work == ["1a", "1b", "1c", "1d", "x", "2a", "2b", "2c", "2d"]
+
+
+@pytest.mark.once
+def test_a_finished_loop_is_not_repeated_by_a_retry_that_comes_the_same_way(script):
+    work = Work("login", "y", "end")
+
+    def body(task):
+        with suppress(Flaky):
+            task.step("login", work, "login")
+        if "login" not in work:
+            task.step("login", work, "login")
+        for items in ("ab", "xy"):
+            for item in task.iterate(items):
+                work(item)
+        work("end")
+
+    script(body).result()
+    assert work == ["login", "a", "b", "x", "y", "end"]
+
+
+@pytest.mark.once
+def test_a_time_that_differs_by_the_retrys_delay_is_not_taken_for_now(script, rows, monkeypatch):
+    work, clock = Work((0, "c")), timezone.now()
+
+    def body(task):
+        for days in (0, 1) if task.attempt == 1 else (1, 0):
+            for user in task.iterate(joined_after(ODD_TIME + days * DAY)):
+                work((days, user.username))
+
+    monkeypatch.setattr(timezone, "now", lambda: clock)
+    run = script(body)
+    run.attempt()
+    clock += DAY
+    run.result("AmbiguousLoop")
+    assert set(work) == set(product((0, 1), "abcd"))
 
 
 @pytest.mark.once

@@ -68,7 +68,8 @@ def all_work(loops, path=()):
 
 
 class Program:
-    def __init__(self, random, loops):
+    def __init__(self, random, loops, *, shuffles=True, has_names=False):
+        self.shuffles, self.has_names = shuffles, has_names
         self.random, self.loops, self.done = random, loops, Counter()
         self.all_begun = set()
         work = list(all_work(loops))
@@ -78,9 +79,9 @@ class Program:
         self.run_all(task, self.loops, ())
 
     def run_all(self, task, loops, path):
-        order = self.random.sample(loops, len(loops))
+        order = self.random.sample(loops, len(loops)) if self.shuffles else loops
         for loop in order:
-            is_done = all(piece in self.done for piece in all_work([loop], path))
+            is_done = self.shuffles and all(piece in self.done for piece in all_work([loop], path))
             # Until an attempt has begun both, nothing can tell two alike loops from one.
             is_unique = [each.source for each in loops].count(loop.source) == 1
             if is_done and (is_unique or path in self.all_begun) and self.random.random() < 0.5:
@@ -94,7 +95,8 @@ class Program:
 
     def run(self, task, loop, path):
         last = list(SOURCES[loop.source]())[-1]
-        for item in task.iterate(SOURCES[loop.source](), save_every=loop.save_every, chunk_size=3):
+        items, name = SOURCES[loop.source](), "one name" if self.has_names else None
+        for item in task.iterate(items, name=name, save_every=loop.save_every, chunk_size=3):
             piece = (*path, loop.job, item)
             if loop.has_steps:
                 task.step(f"work {loop.job}", self.work, piece)
@@ -129,7 +131,8 @@ def test_no_work_is_skipped_however_alike_the_loops_are(script, seed):
 
 @pytest.mark.once
 @pytest.mark.parametrize("seed", range(15))
-def test_loops_that_differ_do_each_piece_of_work_once(script, seed):
+@pytest.mark.parametrize("shuffles", [True, False], ids=["named, any order", "unnamed, in order"])
+def test_loops_that_differ_do_each_piece_of_work_once(script, seed, shuffles):
     random = Random(seed)
     loops = random_loops(random, iter(random.sample(range(len(SOURCES)), len(SOURCES))))
     for loop in loops:
@@ -137,7 +140,7 @@ def test_loops_that_differ_do_each_piece_of_work_once(script, seed):
         loop.has_steps |= bool(loop.inner)
         for each in (loop, *loop.inner):
             each.breaks = False
-    program = Program(random, loops)
+    program = Program(random, loops, shuffles=shuffles, has_names=shuffles)
 
     script(program, retries=9).result("WorkerStopped")
     assert program.done == Counter(all_work(loops))

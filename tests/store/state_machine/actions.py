@@ -11,7 +11,7 @@ from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.models import WorkerProcess
 from django_bgtasks.store import actions, checkpoints, claim, complete, progress, workers
 from django_bgtasks.store.attempt import Outcome, Problem, Verdict
-from django_bgtasks.store.checkpoint_entries import MAIN, Entry, Setbacks
+from django_bgtasks.store.checkpoints import MAIN, Entry, Setbacks
 from tests.store.state_machine.mirror import LONG, Mirror
 from tests.testapp.tasks import state_machine as functions
 
