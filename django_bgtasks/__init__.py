@@ -1,6 +1,6 @@
-"""A background task queue that lives in the Django project's own database."""
+"""Provides a background task queue that lives in the Django project's own database."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from django_bgtasks.codec import register_type
 from django_bgtasks.context import current_task
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # Most processes only enqueue, and need not load the worker.
     if name == "Worker":
         from django_bgtasks.worker.embedded import Worker

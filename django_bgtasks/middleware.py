@@ -1,4 +1,4 @@
-"""Classes that capture something when a task is enqueued, and wrap each of its runs."""
+"""Runs middleware: classes that capture a value when a task is enqueued, and wrap each attempt."""
 
 from collections.abc import Iterator
 from contextlib import (
@@ -23,15 +23,16 @@ from django_bgtasks import codec, conf
 
 
 class Middleware:
-    """Override either method. One instance serves every thread of a process.
+    """Middleware may subclass this. Override either method.
 
+    One instance serves every thread of a process.
     Add `awrap`, which returns an async context manager, to use instead of `wrap` on async tasks.
     """
 
     # Whether `unique` tasks differ when this captured different things, as two tenants' must.
     separates_unique = True
 
-    def capture(self) -> Any:
+    def capture(self) -> object:
         """Return a storable value to hand to `wrap`, or None. Runs where the task is enqueued."""
         return None
 
@@ -41,11 +42,11 @@ class Middleware:
 
 
 class LocaleMiddleware(Middleware):
-    """Run a task in the language and time zone that were active when it was enqueued."""
+    """Runs a task in the language and time zone that were active when it was enqueued."""
 
     separates_unique = False
 
-    def capture(self) -> Any:
+    def capture(self) -> object:
         language, zone = translation.get_language(), timezone.get_current_timezone()
         if language == django_settings.LANGUAGE_CODE and zone is timezone.get_default_timezone():
             return None
@@ -54,7 +55,7 @@ class LocaleMiddleware(Middleware):
         return [language, getattr(zone, "key", None) or offset.total_seconds()]
 
     @contextmanager
-    def wrap(self, task: Any, captured: Any) -> Iterator[None]:
+    def wrap(self, task: object, captured: Any) -> Iterator[None]:
         with ExitStack() as stack:
             if captured is not None:
                 language, zone = captured
@@ -66,6 +67,7 @@ class LocaleMiddleware(Middleware):
 
 @cache
 def installed() -> dict[str, Middleware]:
+    """Return an instance of each class in `BGTASKS["MIDDLEWARE"]`, by its path."""
     return {path: import_string(path)() for path in conf.settings.MIDDLEWARE}
 
 
@@ -73,6 +75,7 @@ conf.on_change(installed.cache_clear)
 
 
 def capture() -> str | None:
+    """Return the text to store of what the middleware captures, or None if there is nothing."""
     captured = {
         path: value
         for path, each in installed().items()
@@ -81,7 +84,7 @@ def capture() -> str | None:
     return codec.encode(captured) if captured else None
 
 
-def separating(captured: str | None) -> dict[str, Any]:
+def separating(captured: str | None) -> dict[str, object]:
     """Return the captured values that keep equal `unique` calls apart."""
     values = codec.decode(captured, fetch=False) if captured else {}
     return {
@@ -91,7 +94,7 @@ def separating(captured: str | None) -> dict[str, Any]:
     }
 
 
-def enter_all(stack: ExitStack, task: Any, captured: str | None) -> None:
+def enter_all(stack: ExitStack, task: object, captured: str | None) -> None:
     """Enter each class's wrapper, the first outermost."""
     values = codec.decode(captured) if captured else {}
     for path, each in installed().items():
@@ -99,7 +102,8 @@ def enter_all(stack: ExitStack, task: Any, captured: str | None) -> None:
             _enter(stack, each.wrap(task, values.get(path)))
 
 
-async def aenter_all(stack: AsyncExitStack, task: Any, captured: str | None) -> None:
+async def aenter_all(stack: AsyncExitStack, task: object, captured: str | None) -> None:
+    """Do what `enter_all` does, for an async task."""
     if captured and codec.needs_database(captured):
         values = await sync_to_async(codec.decode)(captured)
     else:
@@ -118,7 +122,7 @@ def _enter(stack: ExitStack | AsyncExitStack, wrapper: AbstractContextManager[ob
     stack.push(partial(_leave, wrapper))
 
 
-# These drop the wrapper's answer: it sees the task's exception, but cannot make it a success.
+# These ignore what `__exit__` returns, so that middleware cannot swallow a task's exception.
 def _leave(wrapper: AbstractContextManager[object], *exc_info: Any) -> None:
     wrapper.__exit__(*exc_info)
 

@@ -1,4 +1,4 @@
-"""Signals. An error in a receiver is logged, and changes nothing for the task."""
+"""Defines the queue's signals. An error in a receiver is logged, and does not affect the task."""
 
 from django.dispatch import Signal
 

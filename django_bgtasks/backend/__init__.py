@@ -1,4 +1,4 @@
-"""`TASKS = {"default": {"BACKEND": "django_bgtasks.backend.Backend"}}`, for Django's `@task`."""
+"""Provides `Backend`, which runs the tasks of Django's own `@task` on this queue."""
 
 import django
 from django.core.exceptions import ImproperlyConfigured

@@ -1,49 +1,87 @@
-"""Django's signals for one attempt in a worker."""
+"""Runs the function of a Django task in a worker, and sends Django's signals around it."""
 
 import logging
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from asgiref.sync import sync_to_async
+from django.db import Error
 from django.dispatch import Signal
-from django.tasks import TaskResultStatus, signals
+from django.tasks import TaskContext, TaskResultStatus, signals
 from django.utils import timezone
 from django.utils.json import normalize_json
 
-from django_bgtasks.backend import results
-from django_bgtasks.backend.results import Result
+from django_bgtasks.backend.results import DjangoTask, Result, Results, as_error, change
 from django_bgtasks.exceptions import Fail
+from django_bgtasks.store import running_rows
 from django_bgtasks.store.attempt import Attempt, Problem
 from django_bgtasks.worker.engine import verdicts
 
-_LOGGING_RECEIVERS = (id(signals.log_task_started), id(signals.log_task_finished))
+_LOGGING_RECEIVERS = {id(signals.log_task_started), id(signals.log_task_finished)}
 _django_logger = logging.getLogger("django.tasks")
 
 
-def _is_watched() -> bool:
-    """Whether anything listens besides Django's own receivers, which log an id and a status."""
-    for signal in (signals.task_started, signals.task_finished):
-        for receiver in signal.receivers:
-            if receiver[0][0] not in _LOGGING_RECEIVERS:
-                return True
-    return False
+class Caller:
+    """Calls one task's function for the attempts that were sent to one backend, the `sender`."""
+
+    def __init__(self, task: DjangoTask, sender: type, alias: str, queue_name: str) -> None:
+        self.results = Results(task, alias, queue_name)
+        self._function, self._takes_context, self._sender = task.func, task.takes_context, sender
+
+    def call(self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        announcer = Announcer(attempt, self._sender, self.results.of_attempt(attempt, args, kwargs))
+        if self._takes_context or announcer.may_query:
+            self._fill_in_and_start(announcer)
+        else:
+            announcer.started()
+        return announcer.as_json(self._invoke(announcer.result, args, kwargs))
+
+    async def acall(
+        self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
+        announcer = Announcer(attempt, self._sender, self.results.of_attempt(attempt, args, kwargs))
+        if announcer.may_query or (self._takes_context and not self._fill_in_from_cache(announcer)):
+            await sync_to_async(self._fill_in_and_start)(announcer)
+        else:
+            announcer.started()
+        return announcer.as_json(await self._invoke(announcer.result, args, kwargs))
+
+    def _invoke(self, result: Result, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        if self._takes_context:
+            args = (TaskContext(task_result=result), *args)
+        return self._function(*args, **kwargs)
+
+    def _fill_in_and_start(self, announcer: "Announcer") -> None:
+        with suppress(Error):  # An outage leaves the result incomplete, and the task still runs.
+            if row := running_rows.read(announcer.attempt):
+                self.results.fill_in(announcer.result, row)
+        announcer.started()
+
+    def _fill_in_from_cache(self, announcer: "Announcer") -> bool:
+        """Return False if that needs a query, which the event loop's thread cannot make."""
+        if (row := running_rows.cached(announcer.attempt)) is None or row.error_type:
+            return False
+        self.results.fill_in(announcer.result, row)
+        return True
 
 
-def _is_connected(signal: Signal, function: object) -> bool:
-    return any(receiver[0][0] == id(function) for receiver in signal.receivers)
-
-
-class TaskSignals:
-    """The attempt's `Announcer`."""
+class Announcer:
+    """Sends Django's signals for one attempt. The worker calls `succeeded` or `failed`."""
 
     def __init__(self, attempt: Attempt, sender: type, result: Result) -> None:
-        self.attempt, self.sender, self.result = attempt, sender, result
-        self.may_query = _is_watched()
+        self.attempt, self._sender, self.result = attempt, sender, result
+        # Django's own receivers only log an id and a status. Any other gets a complete result.
+        self.may_query = not _LOGGING_RECEIVERS.issuperset(
+            _receiver_ids(signals.task_started, signals.task_finished)
+        )
 
-    def announce_start(self) -> None:
+    def started(self) -> None:
         self.attempt.announcer = self
-        self._send(signals.task_started)
+        signals.task_started.send_robust(self._sender, task_result=self.result)
 
-    def normalised(self, value: Any) -> Any:
-        """Django fails a task whose result is not JSON. Its work is done, so it is not retried."""
+    def as_json(self, value: object) -> object:
+        """Return the result as JSON, or fail as Django does. The work is done, so do not retry."""
         try:
             return value if value is None else normalize_json(value)
         except (TypeError, ValueError, RecursionError) as error:
@@ -51,26 +89,28 @@ class TaskSignals:
                 raise Fail(f"The result is not JSON: {error}") from error
             raise
 
-    def succeeded(self, value: Any) -> None:
-        self._finish(TaskResultStatus.SUCCESSFUL, _return_value=value)
+    def succeeded(self, value: object) -> None:
+        self._finish(TaskResultStatus.SUCCESSFUL, value)
 
     @property
     def logs_failure(self) -> bool:
-        return _django_logger.isEnabledFor(logging.ERROR) and _is_connected(
-            signals.task_finished, signals.log_task_finished
-        )
+        is_connected = id(signals.log_task_finished) in _receiver_ids(signals.task_finished)
+        return is_connected and _django_logger.isEnabledFor(logging.ERROR)
 
     def failed(self, error: BaseException, problem: Problem) -> None:
-        errors = [*self.result.errors, results.as_error(problem.type, problem.traceback)]
+        change(self.result, errors=[*self.result.errors, as_error(problem.type, problem.traceback)])
         try:
             raise error
         except BaseException:
             # Receivers find the exception in `sys.exc_info()`.
-            self._finish(TaskResultStatus.FAILED, errors=errors)
+            self._finish(TaskResultStatus.FAILED, None)
 
-    def _finish(self, status: TaskResultStatus, **changes: Any) -> None:
-        results.change(self.result, status=status, finished_at=timezone.now(), **changes)
-        self._send(signals.task_finished)
+    def _finish(self, status: TaskResultStatus, value: object) -> None:
+        change(self.result, status=status, finished_at=timezone.now(), _return_value=value)
+        signals.task_finished.send_robust(self._sender, task_result=self.result)
 
-    def _send(self, signal: Signal) -> None:
-        signal.send_robust(self.sender, task_result=self.result)
+
+def _receiver_ids(*of: Signal) -> list[object]:
+    # `receivers` is undocumented, but `has_listeners()` is always true, as Django's own loggers
+    # listen. tests/backend/test_backend.py fails if its layout changes.
+    return [receiver[0][0] for signal in of for receiver in signal.receivers]

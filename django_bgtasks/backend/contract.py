@@ -1,31 +1,30 @@
-"""The methods that Django calls on a task backend."""
+"""Implements the methods that Django calls on a task backend."""
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import django.tasks
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.tasks import signals, task_backends
-from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.utils.json import normalize_json
 
 from django_bgtasks import options, registry
-from django_bgtasks.backend import results
-from django_bgtasks.backend.declarations import Declaration
-from django_bgtasks.backend.results import DjangoTask, Result
-from django_bgtasks.exceptions import InvalidOption, UnknownTask
+from django_bgtasks.backend.declarations import Declaration, QueueBackend
+from django_bgtasks.exceptions import UnknownTask
 from django_bgtasks.store.calls import StoredOptions
 
-_FIELDS = {field.name for field in fields(DjangoTask)}
-_SHARED_OPTIONS = {
-    name: options.DECORATOR[name]
-    for name in ("retries", "backoff", "retry_on", "timeout", "on_failure", "on_crash", "keep")
-}
+if TYPE_CHECKING:
+    from django_bgtasks.backend.results import DjangoTask, Result
+else:
+    DjangoTask = django.tasks.Task
+
+_FIELDS = {field.name for field in fields(django.tasks.Task)}
 
 
 class Task(DjangoTask):
@@ -40,14 +39,16 @@ class Task(DjangoTask):
             backend.declare(self, extras)
 
 
-class Backend(BaseTaskBackend):
+class Backend(QueueBackend):
+    """Runs the tasks of `django.tasks` on this queue."""
+
     task_class = Task
     supports_async_task = True
     supports_defer = True
     supports_get_result = True
     supports_priority = True
 
-    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+    def __init__(self, alias: str, params: dict[str, object]) -> None:
         # Without QUEUES, any name will do.
         super().__init__(alias, {"QUEUES": [], **params})
 
@@ -61,21 +62,22 @@ class Backend(BaseTaskBackend):
     def enqueue(self, task: DjangoTask, args: Any, kwargs: Any) -> Any:
         # Only Django's part, as the queue's name is checked once where it is first used.
         super().validate_task(task)
-        # What Django's own backends accept, and no more, so that the code runs on those too.
+        # Accept only what Django's own backends accept, so that the code runs on those too.
         args, kwargs = normalize_json(args), normalize_json(kwargs)
-        adopter = self if task.func in Declaration.by_function else _first_backend()
-        declaration = adopter.declare(task, {})
-        row = declaration.on(self.alias).configured_as(task).enqueue(*args, **kwargs)
-        result = results.of_row(row, task, self.alias)
+        backend = self if task.func in Declaration.by_function else _first_backend()
+        declaration = backend.declare(task, {}).on(self.alias)
+        row = declaration.configured_as(task).enqueue(*args, **kwargs)
+        result = declaration.caller.results.of_row(row, task)
         signals.task_enqueued.send(type(self), task_result=result)
         return result
 
-    def get_result(self, result_id: str) -> Result:
-        from django_bgtasks.models import Task as TaskRow
+    def get_result(self, result_id: str) -> "Result":
+        # Django loads its backends for `@task`, which may be before the apps are loaded.
+        from django_bgtasks import models
 
         text = str(result_id).strip()
         is_id = text.isdecimal() and len(text) < 20 and int(text) <= options.LARGEST_ID
-        if not is_id or (row := TaskRow.objects.filter(pk=int(text)).first()) is None:
+        if not is_id or (row := models.Task.objects.filter(pk=int(text)).first()) is None:
             raise TaskResultDoesNotExist(result_id)
         try:
             declaration = Declaration.by_definition.get(registry.find(row.name))
@@ -83,17 +85,16 @@ class Backend(BaseTaskBackend):
             raise TaskResultDoesNotExist(f"{result_id}: {error}") from None
         if declaration is None:
             raise TaskResultDoesNotExist(f"{result_id}: {row.name} is not made with @task.")
-        alias = declaration.on(StoredOptions.decode(row.terms).backend).alias
-        return results.of_row(row, declaration.as_stored(row, alias), alias)
+        return declaration.on(StoredOptions.decode(row.terms).backend).caller.results.of_row(row)
 
-    def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
+    def check(self, **kwargs: object) -> list[checks.CheckMessage]:
         try:
             self.defaults()
         except ImproperlyConfigured as error:
             return [checks.Error(str(error), id="bgtasks.E020")]
         return []
 
-    def declare(self, task: DjangoTask, extras: Mapping[str, Any]) -> Declaration:
+    def declare(self, task: DjangoTask, extras: Mapping[str, object]) -> Declaration:
         """Register the task's function, unless it is already."""
         if (known := Declaration.by_function.get(task.func)) is None:
             return Declaration(task, self, extras, is_own=True)
@@ -105,31 +106,21 @@ class Backend(BaseTaskBackend):
         return known
 
     def adopt_tasks(self) -> None:
-        """Register the imported tasks of other backends, which `using(backend=...)` sends here."""
+        """Register the imported tasks of other backends, which `using(backend=...)` sends here.
+
+        Django keeps no list of tasks, and a worker never imports a path that a row names. So the
+        only way to find them is to look through the modules that are already imported.
+        """
         modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
         for module in modules:
             for value in list(vars(module).values()):
                 # `isinstance` would set up each lazy object that it meets.
                 if issubclass(type(value), django.tasks.Task):
-                    self._adopt(value)
-
-    def _adopt(self, task: DjangoTask) -> None:
-        try:
-            _first_backend().declare(task, {})
-        except (TypeError, InvalidTask):
-            # Its own backend may run it. Sending it here raises this error, in the caller.
-            return
-
-    def defaults(self) -> Mapping[str, Any]:
-        """Return the checked `OPTIONS`."""
-        where = f"TASKS[{self.alias!r}]['OPTIONS']"
-        try:
-            options.clean(self.options, _SHARED_OPTIONS, where)
-        except InvalidOption as error:
-            raise ImproperlyConfigured(error) from None
-        return self.options
+                    # Its own backend may accept it. Sending it here raises this in the caller.
+                    with suppress(TypeError, InvalidTask):
+                        _first_backend().declare(value, {})
 
 
 def _first_backend() -> Backend:
-    """Return the backend that adopts the tasks of others, which every process must agree on."""
+    """Return the backend that registers the tasks of others, which every process must agree on."""
     return next(each for each in task_backends.all() if isinstance(each, Backend))

@@ -1,7 +1,10 @@
-"""Django's `TaskResult`, made from a task's row or from the attempt at hand."""
+"""Makes Django's `TaskResult` from a task's row, or from its running attempt."""
 
 import builtins
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Sequence
+from dataclasses import fields
+from datetime import datetime
+from typing import TYPE_CHECKING, TypeAlias
 
 import django.tasks
 from django.tasks import TaskResultStatus
@@ -9,15 +12,15 @@ from django.tasks.base import TaskError as DjangoError
 from django.utils import timezone
 
 from django_bgtasks import codec, exceptions
+from django_bgtasks.models import Task, TaskError
 from django_bgtasks.status import Status
 from django_bgtasks.store.attempt import Attempt
+from django_bgtasks.store.running_rows import RunningRow
 
+# These are generic only in the type stubs.
 if TYPE_CHECKING:
-    from django_bgtasks.backend.claimed import ClaimedRow
-    from django_bgtasks.models import Task
-
-    DjangoTask: TypeAlias = django.tasks.Task[..., Any]
-    Result: TypeAlias = django.tasks.TaskResult[..., Any]
+    DjangoTask: TypeAlias = django.tasks.Task[..., object]
+    Result: TypeAlias = django.tasks.TaskResult[..., object]
 else:
     DjangoTask, Result = django.tasks.Task, django.tasks.TaskResult
 
@@ -31,85 +34,75 @@ _STATUSES: dict[str, TaskResultStatus] = {
 }
 
 
-def of_row(row: "Task", task: DjangoTask, alias: str) -> Result:
-    args, kwargs = codec.decode_call(row.payload, fetch=False)
-    return _new(
-        task=task,
-        id=str(row.id),
-        status=_status(row),
-        finished_at=row.finished_at,
-        args=list(args),
-        kwargs=kwargs,
-        backend=alias,
-        _return_value=row.result,
-        **history_of(row),
-    )
+class Results:
+    """Makes the results of one task on one backend. `queue_name` is its own, as it is stored."""
+
+    def __init__(self, task: DjangoTask, alias: str, queue_name: str) -> None:
+        self._task, self._queue_name = _copy(task, backend=alias, run_after=None), queue_name
+
+    def of_row(self, row: Task, task: DjangoTask | None = None) -> Result:
+        args, kwargs = codec.decode_call(row.payload, fetch=False)
+        result = self._new(task or self._task_of(row), row.id, _status(row), args, kwargs)
+        change(result, finished_at=row.finished_at, _return_value=row.result)
+        _add_history(result, row)
+        return result
+
+    def of_attempt(
+        self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object]
+    ) -> Result:
+        """Return what is known without a query. `fill_in` adds the rest."""
+        task = self._task_in(attempt.claim.queue_name, -attempt.claim_order)
+        now = timezone.now()
+        result = self._new(task, attempt.id, TaskResultStatus.RUNNING, args, kwargs, now)
+        result.worker_ids.extend([UNKNOWN_WORKER] * attempt.number)
+        return result
+
+    def fill_in(self, result: Result, row: RunningRow) -> None:
+        """Add the times, and the earlier errors, which take a query if there are any."""
+        change(result, task=self._task_of(row))
+        _add_history(result, row)
+
+    def _new(
+        self,
+        task: DjangoTask,
+        task_id: int,
+        status: TaskResultStatus,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        started_at: datetime | None = None,
+    ) -> Result:
+        result = Result(
+            task=task,
+            id=str(task_id),
+            status=status,
+            enqueued_at=None,
+            started_at=started_at,
+            last_attempted_at=started_at,
+            finished_at=None,
+            args=[],
+            kwargs={},
+            backend=self._task.backend,
+            errors=[],
+            worker_ids=[],
+        )
+        # The constructor takes only JSON, and a schedule or the admin may have stored more.
+        result.args.extend(args)
+        result.kwargs.update(kwargs)
+        return result
+
+    def _task_of(self, row: Task | RunningRow) -> DjangoTask:
+        task = self._task_in(row.queue_name, row.priority)
+        return task if row.run_after == row.created_at else _copy(task, run_after=row.run_after)
+
+    def _task_in(self, queue_name: str, priority: int) -> DjangoTask:
+        task = self._task
+        if queue_name != self._queue_name:
+            return _copy(task, queue_name=queue_name, priority=priority)
+        return task if priority == task.priority else _copy(task, priority=priority)
 
 
-def _status(row: "Task") -> TaskResultStatus:
-    # A success with an error in the same attempt lost its result, and None would pass for that.
-    from django_bgtasks.models import TaskError
-
-    if row.status == Status.SUCCEEDED and row.error_type and row.encoded_result is None:
-        if TaskError.objects.filter(
-            task_id=row.id, attempt=row.attempts, type="Unstorable"
-        ).exists():
-            return TaskResultStatus.FAILED
-    return _STATUSES.get(row.status, TaskResultStatus.READY)
-
-
-def history_of(row: "Task | ClaimedRow") -> dict[str, Any]:
-    """Return the fields of a result that only the database knows."""
-    from django_bgtasks.models import TaskError
-
-    errors, starts = [], [row.started_at] if row.started_at else []
-    if row.error_type:
-        history = list(TaskError.objects.filter(task_id=row.id))
-        errors = [as_error(each.type, each.traceback or str(each)) for each in history]
-        starts += [each.started_at for each in history if each.started_at]
-    if row.status == Status.CANCELLED and row.error_type != "TaskCancelled":
-        errors.append(as_error("TaskCancelled", "TaskCancelled: The task was cancelled."))
-    worker_ids = [UNKNOWN_WORKER] * row.attempts
-    if worker_ids and row.worker_id is not None:
-        worker_ids[-1] = str(row.worker_id)
-    return {
-        "enqueued_at": row.created_at,
-        "started_at": min(starts) if starts else None,
-        "last_attempted_at": max(starts) if starts else None,
-        "errors": errors,
-        "worker_ids": worker_ids,
-    }
-
-
-def of_attempt(attempt: Attempt, task: DjangoTask, args: Any, kwargs: dict[str, Any]) -> Result:
-    """What can be told without a query."""
-    now = timezone.now()
-    return _new(
-        task=task,
-        id=str(attempt.id),
-        status=TaskResultStatus.RUNNING,
-        enqueued_at=None,
-        started_at=now,
-        last_attempted_at=now,
-        finished_at=None,
-        args=list(args),
-        kwargs=kwargs,
-        backend=task.backend,
-        errors=[],
-        worker_ids=[UNKNOWN_WORKER] * attempt.number,
-        _return_value=None,
-    )
-
-
-def _new(**values: Any) -> Result:
-    """Skip the constructor's check for JSON: a schedule or the admin may have stored more."""
-    result = object.__new__(Result)
-    change(result, **values)
-    return result
-
-
-def change(result: Result, **changes: Any) -> None:
-    """Results are frozen for their readers. Django's own backends update them this way too."""
+def change(result: Result, **changes: object) -> None:
+    """Update a frozen result. Django offers no other way, and its own backends do the same."""
     for name, value in changes.items():
         object.__setattr__(result, name, value)
 
@@ -124,3 +117,42 @@ def as_error(kind: str, traceback: str) -> DjangoError:
         # A crash or an expiry raised nothing, and has no class of its own.
         path = f"{exceptions.__name__}.{kind if hasattr(exceptions, kind) else 'Interruption'}"
     return DjangoError(exception_class_path=path, traceback=traceback)
+
+
+def _status(row: Task) -> TaskResultStatus:
+    # A success with this error in the same attempt lost its result, and None would pass for it.
+    if row.status == Status.SUCCEEDED and row.error_type and row.encoded_result is None:
+        errors = TaskError.objects.filter(task_id=row.id, attempt=row.attempts, type="Unstorable")
+        if errors.exists():
+            return TaskResultStatus.FAILED
+    return _STATUSES.get(row.status, TaskResultStatus.READY)
+
+
+def _add_history(result: Result, row: Task | RunningRow) -> None:
+    errors, starts = [], [row.started_at] if row.started_at else []
+    if row.error_type:
+        history = list(TaskError.objects.filter(task_id=row.id))
+        errors = [as_error(each.type, each.traceback or str(each)) for each in history]
+        starts += [each.started_at for each in history if each.started_at]
+    if row.status == Status.CANCELLED and row.error_type != "TaskCancelled":
+        errors.append(as_error("TaskCancelled", "TaskCancelled: The task was cancelled."))
+    worker_ids = [UNKNOWN_WORKER] * row.attempts
+    if worker_ids and row.worker_id is not None:
+        worker_ids[-1] = str(row.worker_id)
+    change(
+        result,
+        enqueued_at=row.created_at,
+        started_at=min(starts) if starts else None,
+        last_attempted_at=max(starts) if starts else None,
+        errors=errors,
+        worker_ids=worker_ids,
+    )
+
+
+def _copy(task: DjangoTask, **changes: object) -> DjangoTask:
+    # `using()`, `replace()` and `copy()` all validate, and an operator may have moved the task to
+    # a queue that is not in QUEUES. A test covers that.
+    copy = object.__new__(type(task))
+    for field in fields(task):
+        object.__setattr__(copy, field.name, changes.get(field.name, getattr(task, field.name)))
+    return copy

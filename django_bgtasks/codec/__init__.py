@@ -1,10 +1,10 @@
-"""QueueCursor arguments and results into one line of JSON text, and back into what they were.
+"""Turns arguments and results into one line of JSON text, and back into what they were.
 
-Plain JSON is stored as it is. Any other value becomes ``{"$t": tag, "v": payload}``.
+Plain JSON is stored as it is. Any other value becomes `{"$t": tag, "v": payload}`.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -35,8 +35,8 @@ _load_call = msgspec.json.Decoder(tuple[list[Any], dict[str, Any]]).decode
 _QUOTED_TAG = f'"{TAG}"'
 
 
-def encode(value: Any) -> str:
-    """Return the text to store for a value, or raise ``Unstorable``."""
+def encode(value: object) -> str:
+    """Return the text to store for a value, or raise `Unstorable`."""
     if text := dump_if_plain(value, (value,)):
         return text
     try:
@@ -48,14 +48,14 @@ def encode(value: Any) -> str:
     return data.decode()
 
 
-def encode_call(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-    """Return the text to store for a call, or raise ``Unstorable`` with its ``argument`` set."""
+def encode_call(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+    """Return the text to store for a call, or raise `Unstorable` with its `argument` set."""
     if text := dump_if_plain((args, kwargs), (*args, *kwargs.values()) if kwargs else args):
         return text
 
     packer = Packer()
-    packed: dict[int | str, Any] = {}
-    arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    packed: dict[int | str, object] = {}
+    arguments: list[tuple[int | str, object]] = [*enumerate(args), *kwargs.items()]
     for argument, value in arguments:
         try:
             if isinstance(argument, str) and not argument.isprintable():
@@ -71,10 +71,10 @@ def encode_call(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
 
 
 def decode(text: str, *, fetch: bool = True) -> Any:
-    """Return the value that was encoded, or raise ``Undecodable``.
+    """Return the value that was encoded, or raise `Undecodable`.
 
-    With ``fetch=False`` nothing is queried and no registered decoder runs: model instances and
-    registered types come back as a ``Placeholder``.
+    With `fetch=False` nothing is queried and no registered decoder runs: model instances and
+    registered types come back as a `Placeholder`.
     """
     try:
         value = _load(text)
@@ -86,7 +86,7 @@ def decode(text: str, *, fetch: bool = True) -> Any:
 
 
 def decode_call(text: str, *, fetch: bool = True) -> tuple[Sequence[Any], dict[str, Any]]:
-    """Return the positional and keyword arguments that were encoded, as ``decode`` does."""
+    """Return the positional and keyword arguments that were encoded, as `decode` does."""
     try:
         call = _load_call(text)
         if _QUOTED_TAG not in text:
@@ -104,8 +104,8 @@ def needs_database(text: str) -> bool:
     return _QUOTED_TAG in text
 
 
-def fingerprint(value: Any) -> str:
-    """Return 32 hex digits that stand for a value in any process, whatever its inner order."""
+def fingerprint(value: object) -> str:
+    """Return 32 hex digits that identify a value in any process, whatever its inner order."""
     try:
         data = _dump_sorted(CanonicalPacker().pack(value))
     except Refusal as refusal:

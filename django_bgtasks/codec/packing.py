@@ -1,11 +1,11 @@
-"""Rewrite a value as plain JSON types, within the limits of size and depth."""
+"""Rewrites a value as plain JSON types, within the limits of size and depth."""
 
 import datetime as dt
 import math
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from django.core.files import File
@@ -28,15 +28,18 @@ from django_bgtasks.codec.tags import (
 from django_bgtasks.conf import settings
 from django_bgtasks.exceptions import Unstorable
 
+T = TypeVar("T")
+Members = TypeVar("Members", list[object], dict[object, object])
+
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 
 
 class Refusal(Exception):
-    """Gathers the path to an unstorable value on its way out of the walk."""
+    """Reports an unstorable value. Each container that it passes through adds a key to `path`."""
 
     def __init__(self, what: str, fix: str, *, has_place: bool = True) -> None:
         self.what, self.fix, self.has_place = what, fix, has_place
-        self.path: list[Any] = []
+        self.path: list[object] = []
 
     def as_error(self, argument: int | str | None = None) -> Unstorable:
         path = "".join(f"[{reprlib.repr(key)}]" for key in reversed(self.path))
@@ -57,14 +60,14 @@ def too_large() -> Refusal:
 class Packer:
     """Packs the values of one payload.
 
-    It spends a lower bound of their size as it goes, so that a huge value, or a small one that
+    It counts a lower bound of their size as it goes, so that a huge value, or a small one that
     holds the same list many times over, is refused before any of it is written out.
     """
 
     def __init__(self) -> None:
         self._room: int = settings.MAX_PAYLOAD
 
-    def pack(self, value: Any, depth: int = 0) -> Any:
+    def pack(self, value: Any, depth: int = 0) -> object:
         kind = type(value)
         if kind is dict:
             return self._pack_dict(value, depth)
@@ -88,16 +91,16 @@ class Packer:
         if self._room < 0:
             raise too_large()
 
-    def _tag(self, tag: str, payload: Any) -> dict[str, Any]:
+    def _tag(self, tag: str, payload: object) -> dict[str, object]:
         self._spend(len(tag) + 12)
         return {TAG: tag, PAYLOAD: payload}
 
-    def _pack_list(self, values: Any, depth: int) -> Any:
+    def _pack_list(self, values: Collection[object], depth: int) -> list[object]:
         self._spend(2 * len(values))
         packed = list(values)
         return self._pack_members(packed, enumerate(packed), depth)
 
-    def _pack_dict(self, value: dict[Any, Any], depth: int) -> Any:
+    def _pack_dict(self, value: dict[object, object], depth: int) -> object:
         size = 5 * len(value)
         for key in value:
             if type(key) is not str or not key.isascii() or key == TAG:
@@ -106,8 +109,8 @@ class Packer:
         self._spend(size)
         return self._pack_members(value.copy(), value.items(), depth)
 
-    def _pack_members(self, packed: Any, members: Iterable[tuple[Any, Any]], depth: int) -> Any:
-        """Replace those members of a copied list or dict that need it."""
+    def _pack_members(self, packed: Members, members: Iterable[tuple[Any, object]], depth: int) -> Members:
+        """Pack each member of a copied list or dict in place."""
         depth = _deeper(depth)
         for key, member in members:
             try:
@@ -117,7 +120,7 @@ class Packer:
                 raise
         return packed
 
-    def _pack_pairs(self, value: dict[Any, Any], depth: int) -> Any:
+    def _pack_pairs(self, value: dict[object, object], depth: int) -> object:
         try:
             keys = self._pack_list(value, depth)
         except Refusal as refusal:
@@ -131,10 +134,10 @@ class Packer:
             return dict(pairs)
         return self._tag("dict", self._arrange(pairs))
 
-    def _arrange(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    def _arrange(self, pairs: list[tuple[object, object]]) -> list[tuple[object, object]]:
         return pairs
 
-    def _pack_other(self, value: Any, depth: int) -> Any:
+    def _pack_other(self, value: Any, depth: int) -> object:
         kind = type(value)
         if kind is tuple:
             return self._tag("tuple", self._pack_list(value, depth))
@@ -159,7 +162,7 @@ class Packer:
             return self.pack(str(value), depth)
         raise Refusal(f"A value of type {_type_name(kind)}", _fix_for(value))
 
-    def _convert(self, value: Any, conversion: Conversion, depth: int) -> Any:
+    def _convert(self, value: object, conversion: Conversion, depth: int) -> object:
         try:
             payload = conversion.encode(value)
         except Exception as error:
@@ -167,7 +170,7 @@ class Packer:
             raise Refusal(what, f"Encoding it failed: {error}.") from error
         return self._tag(conversion.tag, self.pack(payload, depth))
 
-    def _pack_instance(self, instance: models.Model, depth: int) -> Any:
+    def _pack_instance(self, instance: models.Model, depth: int) -> object:
         model = instance.__class__
         if instance.pk is None or instance._state.adding:
             raise Refusal(f"An unsaved {model._meta.label}", "Save it first: it travels by key.")
@@ -180,9 +183,9 @@ class Packer:
 
 
 class CanonicalPacker(Packer):
-    """Packs values that are equal, but written differently, in one way. It cannot be undone."""
+    """Packs equal values, such as 1 and 1.0, alike. The output is for hashing, not for decoding."""
 
-    def pack(self, value: Any, depth: int = 0) -> Any:
+    def pack(self, value: Any, depth: int = 0) -> object:
         kind = type(value)
         if kind is float and value.is_integer():
             value = int(value)
@@ -199,7 +202,7 @@ class CanonicalPacker(Packer):
             return self._tag("instant", super().pack(value - _EPOCH, depth))
         return super().pack(value, depth)
 
-    def _arrange(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    def _arrange(self, pairs: list[tuple[object, object]]) -> list[tuple[object, object]]:
         return _in_order(pairs)
 
 
@@ -210,7 +213,7 @@ def _deeper(depth: int) -> int:
     return depth + 1
 
 
-def _in_order(packed: list[Any]) -> list[Any]:
+def _in_order(packed: list[T]) -> list[T]:
     # A set's own order changes with each process's hash seed.
     return sorted(packed, key=msgspec.json.encode)
 
@@ -227,7 +230,7 @@ def _type_name(kind: type) -> str:
     return dotted_path(kind).removeprefix("builtins.")
 
 
-def _fix_for(value: Any) -> str:
+def _fix_for(value: object) -> str:
     if isinstance(value, models.QuerySet):
         return "Pass list(queryset.values_list('pk', flat=True)), or query inside the task."
     if isinstance(value, File):

@@ -1,4 +1,4 @@
-"""The short cut for values that are plain JSON already, as most are."""
+"""Encodes values that are plain JSON already, without packing them."""
 
 from collections.abc import Iterable
 from math import isfinite
@@ -12,16 +12,16 @@ from django_bgtasks.conf import settings
 _dump = msgspec.json.Encoder().encode
 
 
-def dump_if_plain(whole: Any, level: Iterable[Any]) -> str | None:
-    """Return the text of `whole`, whose values are `level`, unless it needs packing or refusing.
+def dump_if_plain(whole: object, level: Iterable[Any]) -> str | None:
+    """Return the text of `whole`, whose values are `level`, if it is plain JSON and fits.
 
-    This checks a level at a time, with no call or copy per container, which makes it about twice
-    as quick as packing.
+    Most values are. This checks a level at a time, with no call or copy per container, which
+    makes it about twice as quick as packing.
     """
     limit = room = settings.MAX_PAYLOAD
     depth = 0
     while True:
-        below: list[Any] = []
+        below: list[object] = []
         for value in level:
             kind = type(value)
             if kind is int:

@@ -1,4 +1,4 @@
-"""Which argument names look secret, by the rule of Django's error reports."""
+"""Says which argument names look secret, by the rule of Django's error reports."""
 
 from django.views.debug import get_default_exception_reporter_filter
 

@@ -1,4 +1,4 @@
-"""The types that JSON lacks: the tag of each, and how it becomes a payload and comes back."""
+"""Lists the types that JSON lacks, each with its tag, its encoder and its decoder."""
 
 import base64
 import datetime as dt
@@ -22,9 +22,11 @@ MIN_INT, MAX_INT = -(2**63), 2**63 - 1
 
 
 class Conversion(NamedTuple):
+    """Says how the values of one type are stored."""
+
     tag: str
-    encode: Callable[[Any], Any]
-    decode: Callable[[Any], Any]
+    encode: Callable[[Any], object]
+    decode: Callable[[Any], object]
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +37,7 @@ class Placeholder:
     """
 
     name: str = field(compare=False)  # The model's label or the type's dotted path.
-    value: Any = field(compare=False)  # The primary key, or what the type's encoder returned.
+    value: object = field(compare=False)  # The primary key, or what the type's encoder returned.
     text: str
 
     def __repr__(self) -> str:
@@ -43,15 +45,15 @@ class Placeholder:
 
 
 class InertHtml(str):
-    """A ``SafeString`` decoded for display. It keeps its tag, but templates escape it."""
+    """Replaces a `SafeString` that is decoded for display. Templates escape it."""
 
     __slots__ = ()
 
 
-def _encode_moment(moment: dt.datetime | dt.time) -> str | dict[str, Any]:
-    """Return ISO 8601, beside whatever that cannot hold: the zone, an offset's name, the fold."""
+def _encode_moment(moment: dt.datetime | dt.time) -> str | dict[str, object]:
+    """Return ISO 8601 text, with what that cannot hold: the zone, an offset's name, the fold."""
     zone = moment.tzinfo
-    extras: dict[str, Any] = {"fold": 1} if moment.fold else {}
+    extras: dict[str, object] = {"fold": 1} if moment.fold else {}
     if isinstance(zone, ZoneInfo) and zone.key:
         extras["zone"] = zone.key
     elif zone is not None:
@@ -125,10 +127,10 @@ def dotted_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def register_type(cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
+def register_type(cls: type[T], encode: Callable[[T], object], decode: Callable[[Any], T]) -> None:
     """Let instances of exactly this class be arguments, results and checkpoints.
 
-    ``encode`` returns any storable value, and ``decode`` rebuilds the instance from it.
+    `encode` returns any storable value, and `decode` rebuilds the instance from it.
     """
     if not isinstance(cls, type) or not callable(encode) or not callable(decode):
         raise TypeError("register_type() takes a class and two functions: cls, encode, decode.")

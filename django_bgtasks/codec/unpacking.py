@@ -1,4 +1,4 @@
-"""Rebuild the values that packing tagged."""
+"""Rebuilds the values that packing tagged."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ def unpack(node: Any, fetch: bool) -> Any:
     return _fetch_instance(*payload) if tag == "model" else _rebuild(tag, payload)
 
 
-def _fetch_instance(label: str, pk: Any, alias: str | None = None) -> Any:
+def _fetch_instance(label: str, pk: object, alias: str | None = None) -> object:
     try:
         model = apps.get_model(label)
     except LookupError as error:
@@ -61,7 +61,7 @@ def _fetch_instance(label: str, pk: Any, alias: str | None = None) -> Any:
         raise Undecodable(f"The {model._meta.label} with key {pk!r} no longer exists.") from error
 
 
-def _rebuild(tag: str, payload: Any) -> Any:
+def _rebuild(tag: str, payload: object) -> object:
     if tag not in registered_by_tag:
         raise Undecodable(
             f"The type {tag} is not registered in this process. "

@@ -1,1 +1,1 @@
-"""When things happen: cron rules, durations and backoff. Nothing here uses the database."""
+"""Works out when things happen: cron rules, durations and backoff. It uses no database."""

@@ -1,4 +1,4 @@
-"""How long to wait: before a retry, and between polls that find nothing."""
+"""Works out how long to wait: before a retry, and between polls that find nothing."""
 
 import random
 
@@ -13,7 +13,7 @@ def retry_delay(first: float, failures: int) -> float:
 
 
 class IdleSleep:
-    """A sleep that doubles while there is no work: 0.1 and 0.45 give 0.1, 0.2, 0.4, 0.45."""
+    """Gives waits that double up to a limit: 0.1 and 0.45 give 0.1, 0.2, 0.4, 0.45."""
 
     def __init__(self, shortest: float, longest: float) -> None:
         self.shortest = min(shortest, longest)

@@ -24,7 +24,7 @@ _NICKNAMES = {
 
 
 class _Field(NamedTuple):
-    """One of a rule's six fields. Its `names` stand for its `values`, in order."""
+    """Describes one of a rule's six fields. Its `names` stand for its `values`, in order."""
 
     label: str
     values: range
@@ -124,6 +124,7 @@ def _next_after(expression: str, zone: ZoneInfo, after: datetime) -> datetime | 
 
 
 def _search(expression: str, zone: ZoneInfo, start: datetime, after: datetime) -> datetime | None:
+    """Return the first tick later than `after`, searching from the wall-clock time `start`."""
     # Given a zone, cronsim has one daylight-saving rule for five fields and another for six.
     times = CronSim(expression, start)
     is_hourly = len(times.hours) == 24
@@ -153,7 +154,7 @@ def _jump(zone: ZoneInfo, before: datetime, after: datetime) -> datetime:
 
 @lru_cache(maxsize=4096)
 def _expression(rule: str) -> str:
-    """Return the six fields that cronsim reads. An error's text goes on from the quoted rule."""
+    """Return the six fields that cronsim reads. `clean` puts the rule before an error's text."""
     for pattern, meaning in _UNSUPPORTED.items():
         if found := re.search(pattern, rule, re.IGNORECASE):
             raise ValueError(f"has {found[0]!r}, which is not supported: {meaning}.")
@@ -180,7 +181,7 @@ def _expression(rule: str) -> str:
 
 
 def _plain_term(field: _Field, term: str) -> str:
-    """Rewrite one item of a list so that cronsim reads it rightly. Leave nonsense to `_check`."""
+    """Rewrite one item of a list so that cronsim reads it rightly. `_check` refuses bad ones."""
     if field is _WEEKDAY and (last := re.fullmatch(r"(\w+?)(?:L|#L|#-1)|L(\d)", term)):
         day = field.number(last[1] or last[2])
         return term if day is None else f"{day}L"
@@ -206,6 +207,7 @@ def _plain_term(field: _Field, term: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _check(expression: str) -> None:
+    """Raise `ValueError` if a field is wrong, or if no date ever matches."""
     for position, field in enumerate(expression.split()):
         for term in field.split(","):
             _check_term(position, term)
@@ -244,7 +246,7 @@ def _check_term(position: int, term: str) -> None:
         raise ValueError(f"has a comma too many in its {name}.")
     try:
         CronSim(" ".join(alone), _SOME_DAY).explain()
-    except Exception:  # For some nonsense, such as "1#2/3", cronsim has no error of its own.
+    except Exception:  # For some bad terms, such as "1#2/3", cronsim has no error of its own.
         raise ValueError(
             f"has {term!r} as its {name}. That takes *, {takes}, and lists, ranges and steps."
         ) from None

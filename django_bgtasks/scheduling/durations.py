@@ -1,11 +1,11 @@
-"""Durations as the API takes them: seconds or a `timedelta`."""
+"""Reads the durations and rates that options take."""
 
 import re
 from datetime import timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
-# Far enough for any plan, and near enough that every database can add it to today.
+# Every database can add this much to today's date.
 LONGEST = timedelta(days=365 * 100).total_seconds()
 
 
@@ -23,6 +23,8 @@ def to_seconds(value: object, what: str) -> float:
 
 
 class Rate(NamedTuple):
+    """Allows this many starts in this many seconds."""
+
     starts: int
     seconds: float
 
@@ -42,6 +44,7 @@ _RATE = re.compile(r"\s*(\d{1,9})\s*(?:/|per)\s*(\d{1,6})?\s*([a-z]+)\s*", re.IG
 
 
 def to_rate(value: object, what: str) -> Rate:
+    """Read a rate such as "5/15m", or raise an error that names `what`."""
     match = _RATE.fullmatch(value) if isinstance(value, str) else None
     if match and (unit := SECONDS_IN.get(match[3].lower())):
         starts, seconds = int(match[1]), unit * int(match[2] or 1)

@@ -1,10 +1,10 @@
-"""When a schedule ticks, and the rule for each of the fields that say so."""
+"""Works out when a schedule ticks, and validates the fields of a schedule."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
-from typing import Any
+from typing import Any, cast
 from zoneinfo import ZoneInfo, available_timezones
 
 from django.conf import settings as django_settings
@@ -18,7 +18,7 @@ from django_bgtasks.scheduling import cron, times
 
 @dataclass(frozen=True, slots=True)
 class Timetable:
-    """One of `cron`, `every` and `at` is set. Times are in UTC."""
+    """Says when a schedule ticks. One of `cron`, `every` and `at` is set. Times are in UTC."""
 
     cron: str | None
     every: timedelta | None
@@ -43,6 +43,7 @@ class Timetable:
         return self.end_at is None or tick <= self.end_at
 
     def from_tick(self, tick: datetime | None) -> Iterator[datetime]:
+        """Yield `tick` and every tick after it."""
         while tick is not None:
             yield tick
             tick = self.next_after(tick, tick)
@@ -77,11 +78,13 @@ def as_text(span: timedelta) -> str:
 
 
 def interval(value: object, what: str) -> timedelta:
+    """Read a `timedelta`, seconds, or text such as "5 minutes"."""
     span = times.duration(value, what) if isinstance(value, str) else value
     return timedelta(seconds=options.interval(span, what))
 
 
 def zone_name(value: object, what: str) -> str:
+    """Return the IANA name of a time zone, however it is typed. None is the project's own."""
     if isinstance(value, ZoneInfo) or value is UTC:
         value = str(value)
     if value is None:
@@ -103,13 +106,11 @@ def zone_names() -> dict[str, str]:
 
 def instant(value: object, what: str) -> datetime:
     """Read a datetime or ISO 8601 text. Without an offset it is in the project's time zone."""
-    moment: Any = options.moment(
-        value if isinstance(value, datetime) else times.instant(value, what), what
-    )
-    return moment.astimezone(UTC)  # type: ignore[no-any-return]
+    moment = value if isinstance(value, datetime) else times.instant(value, what)
+    return cast(datetime, options.moment(moment, what)).astimezone(UTC)
 
 
-def _using(value: object, what: str) -> dict[str, Any]:
+def _using(value: object, what: str) -> dict[str, object]:
     if not isinstance(value, Mapping | None):
         raise TypeError(f"{what} must be a dict of what `using()` takes, not {value!r:.100}.")
     cleaned = options.clean(value or {}, options.USING, what)
@@ -142,8 +143,8 @@ RULES: dict[str, Rule] = {
 }
 
 
-def clean(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return each field of `RULES` in its one form, or raise `ValidationError` by field."""
+def clean(given: Mapping[str, object]) -> dict[str, Any]:
+    """Return each field of `RULES` normalised, or raise `ValidationError` by field."""
     cleaned, errors = {}, {}
     for name in RULES:
         try:
@@ -160,7 +161,7 @@ def clean_field(name: str, value: object) -> Any:
     return RULES[name](None if is_blank else value, name)
 
 
-def clean_arguments(args: object, kwargs: object) -> tuple[list[Any], dict[str, Any]]:
+def clean_arguments(args: object, kwargs: object) -> tuple[list[object], dict[str, object]]:
     if not isinstance(args, list | tuple | None):
         raise ValidationError({"args": f"args must be a list, not {args!r:.100}."})
     if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
@@ -169,8 +170,10 @@ def clean_arguments(args: object, kwargs: object) -> tuple[list[Any], dict[str, 
 
 
 def _contradictions(
-    start_at: datetime | None, end_at: datetime | None, **fields: Any
+    start_at: datetime | None, end_at: datetime | None, at: datetime | None, **fields: object
 ) -> Iterator[tuple[str, str]]:
+    """Yield the field and the message for each way in which the fields contradict each other."""
+    fields["at"] = at
     kinds = [kind for kind in ("cron", "every", "at") if fields[kind] is not None]
     if not kinds:
         yield "cron", "Say when it runs, with one of cron, every and at."
@@ -178,5 +181,5 @@ def _contradictions(
         yield kind, f"Give only one of cron, every and at, not {' and '.join(kinds)}."
     if start_at and end_at and end_at < start_at:
         yield "end_at", "end_at is before start_at, so it would never run."
-    elif (at := fields["at"]) and not (start_at or at) <= at <= (end_at or at):
+    elif at and not (start_at or at) <= at <= (end_at or at):
         yield "at", "at is not between start_at and end_at, so it would never run."

@@ -11,6 +11,7 @@ from django.utils import timezone
 
 from django_bgtasks.exceptions import InvalidOption, TaskCancelled
 from django_bgtasks.models import Task
+from django_bgtasks.store import running_rows
 from django_bgtasks.testing import assert_enqueued, run_tasks
 from tests.bodies import enqueue, in_coroutine, raising
 from tests.testapp.models import Note
@@ -122,6 +123,38 @@ def test_priority_queue_and_time_reach_the_queue_and_come_back():
         tasks.declared,
         changed,
     ]
+
+
+def test_a_task_that_was_moved_to_a_queue_that_django_refuses_still_runs(settings):
+    result = tasks.echo.enqueue(1)
+    Task.objects.update(queue_name="elsewhere", priority=5)
+    settings.TASKS = {"default": OURS | {"QUEUES": ["default"]}}
+
+    assert ran(result).return_value == 1
+    moved = default_task_backend.get_result(result.id).task
+    assert (moved.queue_name, moved.priority, moved.func) == ("elsewhere", 5, tasks.echo.func)
+
+
+def test_a_result_holds_arguments_that_are_not_json():
+    result = tasks.echo.enqueue()
+    Task.objects.update(payload=basics.echo.enqueue(datetime(2027, 1, 1)).payload)
+
+    assert default_task_backend.get_result(result.id).args == [datetime(2027, 1, 1)]
+
+
+def test_only_a_receiver_of_the_projects_own_costs_a_query(monkeypatch):
+    """This fails if Django changes `Signal.receivers`, which it does not document."""
+    reads = []
+    monkeypatch.setattr(running_rows, "read", reads.append)
+    ran(tasks.echo.enqueue())
+    assert reads == []
+
+    def receiver(**kwargs):
+        pass
+
+    signals.task_finished.connect(receiver)
+    ran(tasks.echo.enqueue())
+    assert len(reads) == 1
 
 
 def test_queues_in_the_settings_are_enforced(settings):

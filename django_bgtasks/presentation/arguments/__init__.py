@@ -1,4 +1,4 @@
-"""Arguments from outside the program, checked and converted by the function's annotations.
+"""Checks and converts arguments from the admin, API or command line by the task's annotations.
 
 Only an annotation can make a value anything but plain JSON: nothing in the input itself does.
 """
@@ -6,7 +6,7 @@ Only an annotation can make a value anything but plain JSON: nothing in the inpu
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
@@ -17,7 +17,8 @@ from django_bgtasks.task.definition import Definition
 
 __all__ = ["Arguments", "Parameter", "from_json", "from_words", "load", "parameters"]
 
-Arguments = tuple[list[Any], dict[str, Any]]
+T = TypeVar("T")
+Arguments = tuple[list[object], dict[str, object]]
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 # An argument that a decorator consumes has no annotation.
@@ -26,6 +27,7 @@ _UNKNOWN = Parameter(object, inspect.Parameter("unknown", inspect.Parameter.POSI
 
 @cache
 def parameters(definition: Definition) -> dict[str, Parameter]:
+    """Return the task's parameters by name."""
     declared = definition.signature.parameters
     return {name: Parameter(definition.function, declared[name]) for name in declared}
 
@@ -34,7 +36,7 @@ def from_json(
     definition: Definition,
     args: Json = "[]",
     kwargs: Json = "{}",
-    read: Callable[[Parameter, Any], Any] = Parameter.from_json,
+    read: Callable[[Parameter, Json], object] = Parameter.from_json,
 ) -> Arguments:
     """Convert a JSON array and object. `InvalidOption.option` says which of the two is wrong."""
     given = {}
@@ -65,13 +67,13 @@ def from_words(definition: Definition, words: Sequence[str]) -> Arguments:
 
 def _convert(
     definition: Definition,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    read: Callable[[Parameter, Any], Any],
+    args: Sequence[T],
+    kwargs: Mapping[str, T],
+    read: Callable[[Parameter, T], object],
 ) -> Arguments:
     by_position, by_name = _match(definition, len(args), kwargs)
 
-    def convert(key: int | str, parameter: Parameter, value: Any) -> Any:
+    def convert(key: int | str, parameter: Parameter, value: T) -> object:
         try:
             return read(parameter, value)
         except ValueError as error:
@@ -87,7 +89,7 @@ def _convert(
 
 
 def _match(
-    definition: Definition, count: int, keywords: Mapping[str, Any]
+    definition: Definition, count: int, keywords: Mapping[str, object]
 ) -> tuple[list[Parameter], dict[str, Parameter]]:
     """Return the parameter that takes each positional argument, and each keyword."""
     signature, known = definition.signature, parameters(definition)
@@ -117,7 +119,7 @@ def _match(
     )
 
 
-def _fits(signature: inspect.Signature, count: int, keywords: Mapping[str, Any]) -> bool:
+def _fits(signature: inspect.Signature, count: int, keywords: Mapping[str, object]) -> bool:
     try:
         signature.bind(*range(count), **keywords)
     except TypeError:

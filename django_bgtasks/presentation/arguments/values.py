@@ -1,4 +1,4 @@
-"""One value, from JSON or a word of a command line, as its annotation would have it."""
+"""Converts one value, from JSON or a word of a command line, to its annotated type."""
 
 import collections.abc
 import inspect
@@ -23,7 +23,7 @@ from django_bgtasks.scheduling import times
 Json = str | bytes | msgspec.Raw
 
 _LITERALS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_MORE_LENIENT: dict[Any, Callable[[Any, str], Any]] = {
+_MORE_LENIENT: dict[type, Callable[[object, str], object]] = {
     datetime: times.instant,
     timedelta: times.duration,
 }
@@ -40,12 +40,14 @@ def load(text: Json, kind: Any = Any, *, strict: bool = True) -> Any:
 
 
 class Parameter:
-    def __init__(self, function: Callable[..., Any], parameter: inspect.Parameter) -> None:
+    """Reads the values for one parameter of a task."""
+
+    def __init__(self, function: Callable[..., object], parameter: inspect.Parameter) -> None:
         self._function = function
         self.declared = parameter
 
     @cached_property
-    def kinds(self) -> list[Any]:
+    def kinds(self) -> list[object]:
         """The types to try in turn, as msgspec cannot tell `date | UUID` apart by itself."""
         annotation = self.declared.annotation
         if annotation is self.declared.empty:
@@ -64,7 +66,8 @@ class Parameter:
             kinds.append(NoneType)
         return sorted(kinds, key=lambda kind: (kind is NoneType, kind is float))
 
-    def from_json(self, text: Json) -> Any:
+    def from_json(self, text: Json) -> object:
+        """Return the value as the first annotated type that fits, or raise `ValueError`."""
         failures = []
         for kind in self.kinds:
             try:
@@ -80,7 +83,7 @@ class Parameter:
                 return _respelled(text, kind)
         raise ValueError(failures[0])
 
-    def from_word(self, word: str) -> Any:
+    def from_word(self, word: str) -> object:
         """Read a word of a command line: as JSON where that fits the annotation, else as text."""
         text = word.strip()
         takes_text = str in self.kinds
@@ -97,12 +100,12 @@ class Parameter:
         )
 
 
-def _respelled(text: Json, kind: Any) -> Any:
+def _respelled(text: Json, kind: object) -> object:
     """Read what can mean only one thing: "7" or 7.0 for an `int`, or " SMS" for a choice "sms"."""
     members = get_args(kind) if get_origin(kind) in (list, set, tuple) else [kind]
     if all(member in (int, float, ...) for member in members):
         return load(text, kind, strict=False)
-    choices: dict[Any, Any] = {}
+    choices: dict[object, object] = {}
     if get_origin(kind) is Literal:
         choices = {choice: choice for choice in get_args(kind)}
     elif isinstance(kind, EnumType):
@@ -112,8 +115,8 @@ def _respelled(text: Json, kind: Any) -> Any:
     return choice
 
 
-def _build(kind: Any, value: Any) -> Any:
-    """Make what msgspec does not know."""
+def _build(kind: type, value: object) -> object:
+    """Make a value of a type that msgspec does not know."""
     if (get_origin(kind) or kind) is collections.abc.Iterable:
         return load(msgspec.json.encode(value), list[(*get_args(kind), Any)[0]])  # type: ignore[misc]
     if kind is object:
@@ -136,7 +139,7 @@ def _fetch(model: type[Model], key: object) -> Model:
         raise ValueError(f"No {model.__name__} has the key {key!r:.100}") from None
 
 
-def _in_project_zone(value: Any, depth: int = 0) -> Any:
+def _in_project_zone(value: Any, depth: int = 0) -> object:
     if isinstance(value, datetime):
         return times.in_project_zone(value)
     if depth < codec.MAX_DEPTH:
