@@ -72,7 +72,7 @@ class Declaration:
         # A worker sets the deadline before it looks at the backend, so the call takes it along.
         using = {} if is_own else {"backend": self._alias, "timeout": definition.resolved.timeout}
         self.background = definition.task = BackgroundTask(definition, using)
-        self._using = lru_cache(maxsize=64)(self.background.using)
+        self._cached_using = lru_cache(maxsize=64)(self._using)
         self.on_other_backends: dict[str, Declaration] = {}
         if is_own:
             definition.for_backend = lambda alias: self.on(alias).background.definition
@@ -100,8 +100,11 @@ class Declaration:
 
     def configured_as(self, task: "DjangoTask") -> BackgroundTask[..., object]:
         """Return the registered task with what Django's `using()` changed."""
-        placed = self._using(queue_name=task.queue_name, priority=int(task.priority))
+        placed = self._cached_using(task.queue_name, int(task.priority))
         return placed if task.run_after is None else placed.using(run_after=task.run_after)
+
+    def _using(self, queue_name: str, priority: int) -> BackgroundTask[..., object]:
+        return self.background.using(queue_name=queue_name, priority=priority)
 
     def _body(self) -> Callable[..., object]:
         """Return the function that a worker runs in place of the task's own."""

@@ -3,8 +3,7 @@
 import builtins
 from collections.abc import Sequence
 from dataclasses import fields
-from datetime import datetime
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import django.tasks
 from django.tasks import TaskResultStatus
@@ -19,7 +18,7 @@ from django_bgtasks.store.running_rows import RunningRow
 
 # These are generic only in the type stubs.
 if TYPE_CHECKING:
-    DjangoTask: TypeAlias = django.tasks.Task[..., object]
+    DjangoTask: TypeAlias = django.tasks.Task[..., Any]
     Result: TypeAlias = django.tasks.TaskResult[..., object]
 else:
     DjangoTask, Result = django.tasks.Task, django.tasks.TaskResult
@@ -42,53 +41,43 @@ class Results:
 
     def of_row(self, row: Task, task: DjangoTask | None = None) -> Result:
         args, kwargs = codec.decode_call(row.payload, fetch=False)
-        result = self._new(task or self._task_of(row), row.id, _status(row), args, kwargs)
-        change(result, finished_at=row.finished_at, _return_value=row.result)
-        _add_history(result, row)
-        return result
+        result = Result(
+            task=task or self._task_of(row),
+            id=str(row.id),
+            status=_status(row),
+            finished_at=row.finished_at,
+            args=[],
+            kwargs={},
+            backend=self._task.backend,
+            **_history(row),
+        )
+        change(result, _return_value=row.result)
+        return _with_arguments(result, args, kwargs)
 
     def of_attempt(
         self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object]
     ) -> Result:
         """Return what is known without a query. `fill_in` adds the rest."""
-        task = self._task_in(attempt.claim.queue_name, -attempt.claim_order)
         now = timezone.now()
-        result = self._new(task, attempt.id, TaskResultStatus.RUNNING, args, kwargs, now)
-        result.worker_ids.extend([UNKNOWN_WORKER] * attempt.number)
-        return result
-
-    def fill_in(self, result: Result, row: RunningRow) -> None:
-        """Add the times, and the earlier errors, which take a query if there are any."""
-        change(result, task=self._task_of(row))
-        _add_history(result, row)
-
-    def _new(
-        self,
-        task: DjangoTask,
-        task_id: int,
-        status: TaskResultStatus,
-        args: Sequence[object],
-        kwargs: dict[str, object],
-        started_at: datetime | None = None,
-    ) -> Result:
         result = Result(
-            task=task,
-            id=str(task_id),
-            status=status,
+            task=self._task_in(attempt.claim.queue_name, -attempt.claim_order),
+            id=str(attempt.id),
+            status=TaskResultStatus.RUNNING,
             enqueued_at=None,
-            started_at=started_at,
-            last_attempted_at=started_at,
+            started_at=now,
+            last_attempted_at=now,
             finished_at=None,
             args=[],
             kwargs={},
             backend=self._task.backend,
             errors=[],
-            worker_ids=[],
+            worker_ids=[UNKNOWN_WORKER] * attempt.number,
         )
-        # The constructor takes only JSON, and a schedule or the admin may have stored more.
-        result.args.extend(args)
-        result.kwargs.update(kwargs)
-        return result
+        return _with_arguments(result, args, kwargs)
+
+    def fill_in(self, result: Result, row: RunningRow) -> None:
+        """Add the times, and the earlier errors, which take a query if there are any."""
+        change(result, task=self._task_of(row), **_history(row))
 
     def _task_of(self, row: Task | RunningRow) -> DjangoTask:
         task = self._task_in(row.queue_name, row.priority)
@@ -119,6 +108,13 @@ def as_error(kind: str, traceback: str) -> DjangoError:
     return DjangoError(exception_class_path=path, traceback=traceback)
 
 
+def _with_arguments(result: Result, args: Sequence[object], kwargs: dict[str, object]) -> Result:
+    # The constructor takes only JSON, and a schedule or the admin may have stored more.
+    result.args.extend(args)
+    result.kwargs.update(kwargs)
+    return result
+
+
 def _status(row: Task) -> TaskResultStatus:
     # A success with this error in the same attempt lost its result, and None would pass for it.
     if row.status == Status.SUCCEEDED and row.error_type and row.encoded_result is None:
@@ -128,7 +124,8 @@ def _status(row: Task) -> TaskResultStatus:
     return _STATUSES.get(row.status, TaskResultStatus.READY)
 
 
-def _add_history(result: Result, row: Task | RunningRow) -> None:
+def _history(row: Task | RunningRow) -> dict[str, Any]:
+    """Return the fields of a result that only the database knows."""
     errors, starts = [], [row.started_at] if row.started_at else []
     if row.error_type:
         history = list(TaskError.objects.filter(task_id=row.id))
@@ -139,14 +136,13 @@ def _add_history(result: Result, row: Task | RunningRow) -> None:
     worker_ids = [UNKNOWN_WORKER] * row.attempts
     if worker_ids and row.worker_id is not None:
         worker_ids[-1] = str(row.worker_id)
-    change(
-        result,
-        enqueued_at=row.created_at,
-        started_at=min(starts) if starts else None,
-        last_attempted_at=max(starts) if starts else None,
-        errors=errors,
-        worker_ids=worker_ids,
-    )
+    return {
+        "enqueued_at": row.created_at,
+        "started_at": min(starts) if starts else None,
+        "last_attempted_at": max(starts) if starts else None,
+        "errors": errors,
+        "worker_ids": worker_ids,
+    }
 
 
 def _copy(task: DjangoTask, **changes: object) -> DjangoTask:

@@ -109,7 +109,9 @@ class Packer:
         self._spend(size)
         return self._pack_members(value.copy(), value.items(), depth)
 
-    def _pack_members(self, packed: Members, members: Iterable[tuple[Any, object]], depth: int) -> Members:
+    def _pack_members(
+        self, packed: Members, members: Iterable[tuple[Any, object]], depth: int
+    ) -> Members:
         """Pack each member of a copied list or dict in place."""
         depth = _deeper(depth)
         for key, member in members:
