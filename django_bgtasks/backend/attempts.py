@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import Error
-from django.dispatch import Signal
 from django.tasks import TaskContext, TaskResultStatus, signals
 from django.utils import timezone
 from django.utils.json import normalize_json
@@ -35,7 +33,9 @@ class Caller:
             self._fill_in_and_start(announcer)
         else:
             announcer.started()
-        return announcer.as_json(self._invoke(announcer.result, args, kwargs))
+        if self._takes_context:
+            args = (TaskContext(task_result=announcer.result), *args)
+        return announcer.as_json(self._function(*args, **kwargs))
 
     async def acall(
         self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object]
@@ -45,12 +45,9 @@ class Caller:
             await sync_to_async(self._fill_in_and_start)(announcer)
         else:
             announcer.started()
-        return announcer.as_json(await self._invoke(announcer.result, args, kwargs))
-
-    def _invoke(self, result: Result, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         if self._takes_context:
-            args = (TaskContext(task_result=result), *args)
-        return self._function(*args, **kwargs)
+            args = (TaskContext(task_result=announcer.result), *args)
+        return announcer.as_json(await self._function(*args, **kwargs))
 
     def _fill_in_and_start(self, announcer: "Announcer") -> None:
         with suppress(Error):  # An outage leaves the result incomplete, and the task still runs.
@@ -71,10 +68,7 @@ class Announcer:
 
     def __init__(self, attempt: Attempt, sender: type, result: Result) -> None:
         self.attempt, self._sender, self.result = attempt, sender, result
-        # Django's own receivers only log an id and a status. Any other gets a complete result.
-        self.may_query = not _LOGGING_RECEIVERS.issuperset(
-            _receiver_ids(signals.task_started, signals.task_finished)
-        )
+        self.may_query = _has_other_receivers()
 
     def started(self) -> None:
         self.attempt.announcer = self
@@ -94,7 +88,8 @@ class Announcer:
 
     @property
     def logs_failure(self) -> bool:
-        is_connected = id(signals.log_task_finished) in _receiver_ids(signals.task_finished)
+        logger_id = id(signals.log_task_finished)
+        is_connected = any(each[0][0] == logger_id for each in signals.task_finished.receivers)
         return is_connected and _django_logger.isEnabledFor(logging.ERROR)
 
     def failed(self, error: BaseException, problem: Problem) -> None:
@@ -110,7 +105,11 @@ class Announcer:
         signals.task_finished.send_robust(self._sender, task_result=self.result)
 
 
-def _receiver_ids(*of: Signal) -> list[object]:
-    # `receivers` is undocumented, but `has_listeners()` is always true, as Django's own loggers
-    # listen. tests/backend/test_backend.py fails if its layout changes.
-    return [receiver[0][0] for signal in of for receiver in signal.receivers]
+def _has_other_receivers() -> bool:
+    """Return whether anything listens besides Django's loggers, which need no complete result."""
+    # `receivers` is undocumented, but `has_listeners()` is always true, because of those loggers.
+    # tests/backend/test_backend.py fails if its layout changes.
+    for receiver in signals.task_started.receivers + signals.task_finished.receivers:
+        if receiver[0][0] not in _LOGGING_RECEIVERS:
+            return True
+    return False
