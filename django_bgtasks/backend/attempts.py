@@ -72,7 +72,8 @@ class Announcer:
 
     def started(self) -> None:
         self.attempt.announcer = self
-        signals.task_started.send_robust(self._sender, task_result=self.result)
+        if self.may_query or _django_logger.isEnabledFor(logging.INFO):
+            signals.task_started.send_robust(self._sender, task_result=self.result)
 
     def as_json(self, value: object) -> object:
         """Return the result as JSON, or fail as Django does. The work is done, so do not retry."""
@@ -84,7 +85,11 @@ class Announcer:
             raise
 
     def succeeded(self, value: object) -> None:
-        self._finish(TaskResultStatus.SUCCESSFUL, value)
+        status = TaskResultStatus.SUCCESSFUL
+        change(self.result, status=status, finished_at=timezone.now(), _return_value=value)
+        # As in `started`, a signal that would only reach a disabled logger is not worth its time.
+        if _django_logger.isEnabledFor(logging.INFO) or _has_other_receivers():
+            signals.task_finished.send_robust(self._sender, task_result=self.result)
 
     @property
     def logs_failure(self) -> bool:
@@ -93,16 +98,15 @@ class Announcer:
         return is_connected and _django_logger.isEnabledFor(logging.ERROR)
 
     def failed(self, error: BaseException, problem: Problem) -> None:
-        change(self.result, errors=[*self.result.errors, as_error(problem.type, problem.traceback)])
+        errors = [*self.result.errors, as_error(problem.type, problem.traceback)]
+        change(
+            self.result, status=TaskResultStatus.FAILED, finished_at=timezone.now(), errors=errors
+        )
         try:
             raise error
         except BaseException:
             # Receivers find the exception in `sys.exc_info()`.
-            self._finish(TaskResultStatus.FAILED, None)
-
-    def _finish(self, status: TaskResultStatus, value: object) -> None:
-        change(self.result, status=status, finished_at=timezone.now(), _return_value=value)
-        signals.task_finished.send_robust(self._sender, task_result=self.result)
+            signals.task_finished.send_robust(self._sender, task_result=self.result)
 
 
 def _has_other_receivers() -> bool:

@@ -221,6 +221,14 @@ def test_a_failure_is_one_error_with_its_exception(caplog, runner, kind):
     assert (record.bgtask_id, record.bgtask_attempt) == (int(result.id), 1)
 
 
+def test_django_logs_the_start_and_the_end_of_a_task(caplog):
+    caplog.set_level(logging.INFO, "django.tasks")
+    ran(tasks.echo.enqueue())
+
+    states = [each.args[-1] for each in caplog.records if each.name == "django.tasks"]
+    assert states == ["RUNNING", "SUCCESSFUL"]
+
+
 def test_a_failure_is_one_error_without_djangos_receiver_too(caplog):
     signals.task_finished.disconnect(signals.log_task_finished)
     try:
