@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from django.core.exceptions import ImproperlyConfigured
 
-from django_bgtasks.context import TaskContext
 from django_bgtasks.exceptions import Interruption, Snooze, TaskTimeout
 from django_bgtasks.middleware import Middleware
 from django_bgtasks.store.attempt import Problem, current_attempt
+
+if TYPE_CHECKING:
+    from django_bgtasks.context.running import TaskContext
 
 try:
     from opentelemetry import context, propagate, trace
@@ -35,7 +38,7 @@ class TracingMiddleware(Middleware):
         return carrier or None
 
     @contextmanager
-    def wrap(self, task: TaskContext, captured: dict[str, str] | None) -> Iterator[None]:
+    def wrap(self, task: "TaskContext", captured: dict[str, str] | None) -> Iterator[None]:
         caller_context = propagate.extract(captured or {})
         origin = trace.get_current_span(caller_context).get_span_context()
         span = self.tracer.start_span(
