@@ -58,7 +58,8 @@ class PendingMethod(_Task):
     def __set_name__(self, owner: type, name: str) -> None:
         definition = self.definition
         # A class may also just keep a task that its module has declared or imported.
-        is_global = any(each is self for each in callables.globals_of(owner.__module__).values())
+        module = callables.globals_of(owner.__module__)
+        is_global = any(each is definition.task for each in module.values())
         is_method = _takes_self(definition) and not is_global
         if is_method or _class_name(definition) == owner.__name__ or self._kind is classmethod:
             definition.deferred = None

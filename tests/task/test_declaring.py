@@ -3,11 +3,12 @@ import inspect
 import subprocess
 import sys
 from datetime import timedelta
+from typing import TypedDict
 
 import pytest
 from django.template import Context, Template
 
-from django_bgtasks import Priority, background_task
+from django_bgtasks import Priority, background_task, options
 from django_bgtasks.exceptions import InvalidOption
 from tests.processes import ROOT
 from tests.testapp.tasks.basics import aecho, echo
@@ -136,3 +137,11 @@ def test_an_option_passed_as_an_argument_is_sent_to_using():
         announce.prepare(title="Sale", run_after=60)
     with pytest.raises(TypeError, match=r"keyword argument 'colour'$"):
         announce.prepare(title="Sale", colour="red")
+
+
+def test_an_option_that_lacks_its_declaration_is_refused():
+    class Careless(TypedDict):
+        note: str
+
+    with pytest.raises(TypeError, match=r"Declare note as Annotated\[its type, CallOption"):
+        options.declared_in(Careless, options.CallOption)
