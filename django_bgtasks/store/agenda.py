@@ -1,15 +1,14 @@
-"""One query that tells an idle worker when each kind of housekeeping is next due."""
+"""Finds out, with one query, when each housekeeping step is next due."""
 
 from typing import NamedTuple
 
 from django_bgtasks.conf import settings
-from django_bgtasks.db import clock
-from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.sql import fetch_by_index
 
 
 class Agenda(NamedTuple):
-    """Seconds until each is due: 0 or less for now, infinity for never."""
+    """The seconds until each step is due: 0 or less means now, and infinity means never."""
 
     expiry: float
     scheduled: float
@@ -20,6 +19,7 @@ class Agenda(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
+        """Whether no step is due now."""
         return min(self) > 0
 
 
@@ -27,14 +27,13 @@ _FIRST = "(SELECT {0} FROM {1} WHERE {0} IS NOT NULL {2} ORDER BY {0} LIMIT 1)"
 
 
 def read() -> Agenda:
-    vendor = queue_connection().vendor
-
     def until(column: str, table: str, condition: str = "") -> str:
-        return clock.until_sql(vendor, _FIRST.format(column, table, condition))
+        return queue_dialect().until_sql(_FIRST.format(column, table, condition))
 
     columns = [
         until("expires_at", "bgtasks_task", "AND finished_at IS NULL AND claim IS NULL"),
         until("run_after", "bgtasks_task", "AND status = 'scheduled'"),
+        # An unchecked dependency is always due now.
         "0 * " + _FIRST.format("id", "bgtasks_dependency", "AND state = 'unchecked'"),
         until("due_at", "bgtasks_limit_nudge"),
         until("next_run_at", "bgtasks_schedule"),

@@ -1,4 +1,4 @@
-"""Support for a project's own tests: see what was enqueued, and run it."""
+"""Lets a project's tests see which tasks were enqueued, and run them."""
 
 from django_bgtasks.testing.assertions import aassert_enqueued, aenqueued, assert_enqueued, enqueued
 from django_bgtasks.testing.running import arun_tasks, run_tasks

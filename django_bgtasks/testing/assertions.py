@@ -1,6 +1,7 @@
-"""Looking at the tasks that wait to run."""
+"""Lets a test look at the tasks that wait to run."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from asgiref.sync import sync_to_async
 
@@ -15,14 +16,15 @@ if TYPE_CHECKING:
 _MOST_SHOWN = 20
 
 
-def enqueued(task: Any = None) -> list["Task"]:
+def enqueued(task: object = None) -> list["Task"]:
     """Return the tasks that wait to run, oldest first: all, or those of one function or name.
 
-    A method that is taken from an instance or a class stands for the calls made through that.
+    A method taken from an instance or a class matches only the calls made through that one.
     """
+    # Imported here, so that a conftest.py can import this package before Django is set up.
     from django_bgtasks.models import Task
 
-    waiting = Task.rows.filter(status_in(*PENDING)).order_by("id")
+    waiting = Task.objects.filter(status_in(*PENDING)).order_by("id")
     if task is None:
         return list(waiting)
     rows = waiting.filter(name=_definition(task).name)
@@ -31,7 +33,7 @@ def enqueued(task: Any = None) -> list["Task"]:
     )
 
 
-def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> "Task":
+def assert_enqueued(task: object, /, *args: object, **kwargs: object) -> "Task":
     """Return the one waiting call of `task` with these arguments, or fail the test."""
     __tracebackhide__ = True
     definition = _definition(task)
@@ -57,15 +59,15 @@ def assert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> "Task":
     raise AssertionError("\n  ".join(lines))
 
 
-async def aenqueued(task: Any = None) -> list["Task"]:
+async def aenqueued(task: object = None) -> list["Task"]:
     return await sync_to_async(enqueued)(task)
 
 
-async def aassert_enqueued(task: Any, /, *args: Any, **kwargs: Any) -> "Task":
+async def aassert_enqueued(task: object, /, *args: object, **kwargs: object) -> "Task":
     return await sync_to_async(lambda: assert_enqueued(task, *args, **kwargs))()
 
 
-def _definition(task: Any) -> Definition:
+def _definition(task: object) -> Definition:
     if isinstance(task, str):
         return registry.find(task)
     if isinstance(definition := getattr(task, "definition", None), Definition):
@@ -79,6 +81,6 @@ def _definition(task: Any) -> Definition:
     raise TypeError(f"Expected a task function or its name, not {task!r:.100}.")
 
 
-def _shown(name: str, args: Any, kwargs: dict[str, Any]) -> str:
+def _shown(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
     parts = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
     return f"{name}({', '.join(parts):.300})"

@@ -12,6 +12,7 @@ from typing import Any
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_bgtasks.db import dialect_of
 from django_bgtasks.worker.thread_connections import left_open_error
 
 # These are undocumented, but `assertNumQueries` sees a task's queries only through them.
@@ -29,7 +30,7 @@ class _SavepointConnection:
         self._savepoint = f"bgtasks_{id(self)}"
         self._has_begun = False
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._connection, name)
 
     def autocommit(self, value: bool) -> None:
@@ -50,7 +51,7 @@ class _SavepointConnection:
             self._send("ROLLBACK TO SAVEPOINT")
 
     def _send(self, command: str) -> None:
-        # Past Django's cursor, so that a test does not count it among the task's queries.
+        # This bypasses Django's cursor, so that a test does not count it as a task's query.
         with closing(self._connection.cursor()) as cursor:
             cursor.execute(f"{command} {self._savepoint}")
 
@@ -58,7 +59,7 @@ class _SavepointConnection:
 class _TaskWrapper(BaseDatabaseWrapper):
     """A mixin for the database wrapper that tasks use in place of the test's."""
 
-    def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
+    def set_autocommit(self, autocommit: bool, *args: object, **kwargs: object) -> None:
         if not self.in_atomic_block:
             with self.wrap_database_errors:
                 self.connection.set_in_transaction(not autocommit)
@@ -70,13 +71,14 @@ class _TaskWrapper(BaseDatabaseWrapper):
 
 
 def _isolate_statement(
-    execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: dict[str, Any]
-) -> Any:
+    execute: Callable[..., object], sql: object, params: object, many: bool, context: dict[str, Any]
+) -> object:
+    """An execute wrapper that keeps a task's statement from spoiling the test's transaction."""
     # Only a transaction's first statement may choose its isolation level.
     if isinstance(sql, str) and sql.upper().startswith("SET TRANSACTION ISOLATION"):
         return None
     db = context["connection"]
-    if db.vendor != "postgresql" or not db.get_autocommit():
+    if not dialect_of(db).error_aborts_transaction or not db.get_autocommit():
         return execute(sql, params, many, context)
     # On PostgreSQL, one failed statement would abort the whole of the test's transaction.
     statement = _SavepointConnection(db.connection)

@@ -1,14 +1,16 @@
-"""A worker's options: its flags or keywords, and the settings for those not given."""
+"""Collects a worker's options from its flags or keywords, and from the settings."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Self
 
 from django_bgtasks import conf, options
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    # Names and weights. None serves every queue.
+    """A worker's checked options. Each has a setting of the same name, in capitals."""
+
+    # The weight of each queue, by name. None serves every queue.
     queues: dict[str, int] | None
     processes: int
     threads: int
@@ -23,7 +25,8 @@ class Config:
     reload: bool
 
     @classmethod
-    def of(cls, where: str, **given: Any) -> Self:
+    def of(cls, where: str, **given: object) -> Self:
+        """Check the `given` options, and use the setting for each that is missing or None."""
         rules = {field.name: conf.RULES[field.name.upper()] for field in fields(cls)}
         defaults = {name: getattr(conf.settings, name.upper()) for name in rules}
         given = {name: value for name, value in given.items() if value is not None}

@@ -1,4 +1,4 @@
-"""How a worker or a poller lives inside a program that is not `run_bgtasks`."""
+"""Starts and stops a worker or a poller inside a program other than `run_bgtasks`."""
 
 import atexit
 import os
@@ -14,7 +14,7 @@ from django_bgtasks.worker import logs
 
 
 class Hosted:
-    """Something that a program starts and stops: on a thread of its own, or on the caller's."""
+    """The base of `Worker` and `Poller`. It runs on a thread of its own, or on the caller's."""
 
     def __init__(self) -> None:
         self._starting = threading.Lock()
@@ -44,6 +44,7 @@ class Hosted:
         raise NotImplementedError
 
     def stop(self) -> bool:
+        """Drain, wait for the work in hand, and return whether it has ended."""
         raise NotImplementedError
 
     def wait(self, seconds: float) -> bool:
@@ -69,9 +70,11 @@ class Hosted:
         await self.astop()
 
     def _prepare(self) -> None:
+        """Set up on the caller's thread, so that the caller sees any error."""
         raise NotImplementedError
 
     def _serve(self) -> None:
+        """Work until drained."""
         raise NotImplementedError
 
     def _begin(self) -> None:
@@ -92,7 +95,7 @@ class Hosted:
 
 @contextmanager
 def _on_first_signal(drain: Callable[[], None]) -> Iterator[None]:
-    """The first SIGTERM or SIGINT drains. A second does whatever the program had it do."""
+    """Call `drain` on the first SIGTERM or SIGINT. A second goes to the program's own handler."""
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
     previous = {number: signal.getsignal(number) for number in numbers}

@@ -1,10 +1,10 @@
-"""Log records that say which task they come from, and somewhere for them to go."""
+"""Sets up a worker's logging, and labels each record with the task that it comes from."""
 
 import logging
 from collections.abc import Iterable
 from functools import cache
 from logging.handlers import WatchedFileHandler
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from django_bgtasks.store.complete import Failure
 
 logger = logging.getLogger("django_bgtasks.tasks")
-# Nobody disables this one by name, so it tells when `disable_existing_loggers` has been at work.
+# Nobody disables this logger by name, so it shows when `disable_existing_loggers` was applied.
 _canary = logging.getLogger("django_bgtasks.canary")
 
 
@@ -36,7 +36,7 @@ def enable(**kwargs: object) -> None:
 
 
 def configure(logfile: str | None, verbosity: int) -> None:
-    """Add a handler only where the project has none, so that no line appears twice."""
+    """Set the level, and add a handler for `logfile`, or for stderr if the project has none."""
     enable()
     ours = logging.getLogger("django_bgtasks")
     if verbosity != 1 or ours.level == logging.NOTSET:
@@ -54,28 +54,28 @@ def configure(logfile: str | None, verbosity: int) -> None:
 
 @cache
 def label_records() -> None:
-    """From now on, give every record that is logged during a task the fields of `fields()`."""
+    """From now on, label each record that a task logs with its name, id and attempt."""
     make_record = logging.getLogRecordFactory()
 
-    def make_labelled_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    def make_labelled_record(*args: object, **kwargs: object) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         if (attempt := current_attempt.get()) is not None:
-            vars(record).update(fields(attempt.name, attempt.id, attempt.number))
+            vars(record).update(_labels(attempt.name, attempt.id, attempt.number))
         return record
 
     logging.setLogRecordFactory(make_labelled_record)
 
 
-def fields(name: str, task_id: int, attempt: int) -> dict[str, object]:
+def _labels(name: str, task_id: int, attempt: int) -> dict[str, object]:
     # Prefixed, as `logging` refuses a project's own `extra` of the same name.
     return {"bgtask_name": name, "bgtask_id": task_id, "bgtask_attempt": attempt}
 
 
 def report_failures(failures: "Iterable[Failure]") -> None:
-    """Log the final failures that no exception announced, such as crashes."""
+    """Log the final failures that the runner did not see, such as crashes."""
     for row, problem in failures:
         logger.error(
             "%s #%d failed on attempt %d: %s: %s",
             *(row.name, row.id, row.attempts, problem.type, problem.message),
-            extra=fields(row.name, row.id, row.attempts),
+            extra=_labels(row.name, row.id, row.attempts),
         )

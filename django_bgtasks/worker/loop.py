@@ -1,12 +1,11 @@
-"""The one loop that every role runs in: step, sleep, and survive errors."""
+"""Provides the loop that every role runs in: take a step, sleep, and carry on after an error."""
 
 import logging
 import socket
 import threading
 from contextlib import suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from time import monotonic
-from typing import Any
 
 from django_bgtasks.scheduling.backoff import IdleSleep
 
@@ -14,56 +13,56 @@ logger = logging.getLogger(__name__)
 
 
 class Sleeper:
-    """Ends a sleep early. Unlike `threading.Event` it is safe to ring from a signal handler."""
+    """A sleep that can be ended early. Unlike an `Event`, it is safe in a signal handler."""
 
     def __init__(self) -> None:
-        self._silence = threading.Lock()
-        self._silence.acquire()
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
 
     def wake(self) -> None:
-        if self._silence.locked():
-            with suppress(RuntimeError):  # Another thread rang in between.
-                self._silence.release()
+        if self._asleep.locked():
+            with suppress(RuntimeError):  # Another thread released it first.
+                self._asleep.release()
 
     def wait(self, seconds: float) -> bool:
-        return self._silence.acquire(timeout=min(max(seconds, 0), 3600))
+        return self._asleep.acquire(timeout=min(max(seconds, 0), 3600))
 
 
 class SocketSleeper:
-    """A bell for a thread that also waits on sockets or pipes."""
+    """A `Sleeper` for a thread that also waits on sockets or pipes."""
 
     def __init__(self) -> None:
-        self._ear, self._button = socket.socketpair()
-        self._button.setblocking(False)
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
 
     def wake(self) -> None:
         with suppress(OSError):
-            self._button.send(b"!")
+            self._writer.send(b"!")
 
-    def wait(self, seconds: float | None, *links: Any) -> None:
-        """Sleep until it rings, or one of `links` has something to read."""
-        if self._ear in wait([self._ear, *links], seconds):
-            self._ear.recv(4096)
+    def wait(self, seconds: float | None, *sources: Connection | socket.socket | int) -> None:
+        """Sleep until `wake()` is called, or one of `sources` has something to read."""
+        if self._reader in wait([self._reader, *sources], seconds):
+            self._reader.recv(4096)
 
     def close(self) -> None:
-        self._ear.close()
-        self._button.close()
+        self._reader.close()
+        self._writer.close()
 
 
 class LogThrottle:
-    """Keeps trouble that lasts from filling the log: each topic gets a line a minute."""
+    """Allows one log line a minute for each topic, so that a lasting fault cannot fill the log."""
 
     def __init__(self) -> None:
-        self._told_at: dict[object, float] = {}
+        self._logged_at: dict[object, float] = {}
 
     def allows(self, topic: object) -> bool:
-        if topic in self._told_at and monotonic() - self._told_at[topic] < 60:
+        if topic in self._logged_at and monotonic() - self._logged_at[topic] < 60:
             return False
-        self._told_at[topic] = monotonic()
+        self._logged_at[topic] = monotonic()
         return True
 
     def forget(self, topic: object) -> None:
-        self._told_at.pop(topic, None)
+        self._logged_at.pop(topic, None)
 
 
 log_throttle = LogThrottle()
@@ -117,7 +116,7 @@ class Loop:
 
 
 def stop_all(*loops: Loop) -> None:
-    """Stop `loops`. One that is stuck on a dead connection is not worth a long wait."""
+    """Stop `loops`. Wait a second at most, as one may be stuck on a dead connection."""
     for loop in loops:
         loop.stop()
     deadline = monotonic() + 1

@@ -1,9 +1,19 @@
-"""Gives each task a thread that shows no trace of the task before."""
+"""Reuses a thread's database connections, without letting one task see the traces of another.
+
+Connecting costs more than many a task, so connections stay open even with `CONN_MAX_AGE = 0`.
+Around each task, the thread calls:
+
+    prepare()   before it, to notice an outage
+    tidy()      after its body, to roll back an open transaction and close broken connections
+    reset()     after its signals, to close changed sessions and restore changed attributes
+
+Async tasks share threads. So around each of their sync calls, `put_attributes()` and
+`take_attributes()` swap the task's attributes in and out.
+"""
 
 from contextlib import suppress
 from contextvars import Context
 from time import monotonic
-from typing import Any
 
 from django import db as django_db
 from django.conf import settings as django_settings
@@ -13,11 +23,12 @@ from django.urls import set_script_prefix
 
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.worker.engine import event_loops
-from django_bgtasks.worker.reuse import TRUSTED_FOR, Attributes, ReusedConnection
+from django_bgtasks.worker.reuse import Attributes
+from django_bgtasks.worker.reused_connection import PING_EVERY, ReusedConnection
 
 # An idle thread closes connections that no task has used for this long.
 _CLOSE_AFTER = 10.0
-# How often such a thread calls `ThreadConnections.rest()` until then.
+# How often an idle thread calls `rest()` until then.
 REST_EVERY = 0.5
 
 
@@ -39,23 +50,17 @@ def left_open_error(alias: str) -> TransactionManagementError:
 
 
 class ThreadConnections:
-    """Holds the database connections of the thread that creates it, and cleans up after tasks.
-
-    Connections stay open between tasks even with `CONN_MAX_AGE = 0`, since connecting
-    costs more than many a task. They close once the thread has had no work for a while.
-    """
+    """The connections that tasks use on the thread that creates it, one for each alias."""
 
     def __init__(self) -> None:
+        # Those that have been used since the last `tidy()`.
         self._used: list[ReusedConnection] = []
         by_alias = {a: ReusedConnection(a, self._used.append) for a in django_db.connections}
-        self._all, self._queues = list(by_alias.values()), by_alias[queue_alias()]
-        self.connections: list[Any] = [each.db for each in self._all]
-        # The queue's database failed under the last task, so the next should wait for it.
+        self._all, self._to_queue = list(by_alias.values()), by_alias[queue_alias()]
+        self.connections = [each.db for each in self._all]
+        # The connection to the queue's database has failed, so the next task should wait for it.
         self.lost_database = False
         self.is_connected = False
-        self._live = [vars(db) for db in self.connections]
-        self._saved = [each.saved for each in self._all]
-        self._needs_reset = False
         self._prepared_at = self._used_at = 0.0
         self._loop = event_loops.running()
         self._replaced = django_db.connections.all(initialized_only=True)
@@ -71,77 +76,82 @@ class ThreadConnections:
             django_db.connections[db.alias] = db
 
     def prepare(self) -> None:
-        """Test the open connections now and then, so that no task begins during an outage."""
-        if self.is_connected and monotonic() >= self._prepared_at + TRUSTED_FOR:
+        """Check the open connections now and then, so that no task begins during an outage."""
+        if self.is_connected and monotonic() >= self._prepared_at + PING_EVERY:
             for each in self._all:
                 each.check()
-            self._release(everything=False)
+            self._release_scarce()
             self._prepared_at = monotonic()
 
     def tidy(self) -> None:
-        """Clean up after a call. Raise if it left a transaction open, as that is now undone."""
+        """Clean up after a call. If it left a transaction open, roll that back and raise."""
         if event_loops.running() is not self._loop:
             event_loops.restore(self._loop)
         if self._used:
             left_open = [each.db.alias for each in self._used if each.end_use()]
             self._used.clear()
-            self._needs_reset, self._used_at = True, monotonic()
-            self._note_state()
+            self._used_at = monotonic()
+            self._update_flags()
             if left_open:
                 raise left_open_error(left_open[0])
 
     def reset(self) -> None:
         """Undo all that a task, its middleware and its receivers did to the connections."""
-        if self._used or self._needs_reset or self._live != self._saved:
+        if self._used:
             with suppress(TransactionManagementError):
                 self.tidy()
-            for each in self._all:
-                if each.has_session_state:
-                    each.close()
-            self.take_attributes()
-            self._needs_reset = False
+        for each in self._all:
+            if each.has_session_state:
+                each.close()
+            if not each.attributes.is_unchanged():
+                each.attributes.take()
 
     def take_attributes(self) -> list[Attributes]:
-        """Take off the connections what a task has set on them, and return it."""
-        if self._live == self._saved:
-            return []
-        return [each.take_attributes() for each in self._all]
+        """Remove the attributes that a task has set on the connections, and return them."""
+        return [each.attributes.take() for each in self._all]
 
     def put_attributes(self, taken: list[Attributes]) -> None:
-        for live, attributes in zip(self._live, taken, strict=False):
-            live |= attributes
+        """Set again what `take_attributes()` returned."""
+        for each, changes in zip(self._all, taken, strict=False):
+            each.attributes.put(changes)
 
     def reconnect(self) -> bool:
-        """Return whether the queue's database answers again."""
+        """Try to connect to the queue's database, and return whether it answers."""
         with suppress(django_db.Error):
-            self._queues.connect()
-            # A pooler accepts connections that lead nowhere.
-            self._queues.check()
-            self._queues.end_use()
-        self._note_state()
+            self._to_queue.connect()
+            # A pooler accepts connections even when the server behind it is down.
+            self._to_queue.check()
+            self._to_queue.end_use()
+        self._update_flags()
         return not self.lost_database
 
     def rest(self) -> None:
-        """While the thread has no work, close the connections that it should no longer hold."""
-        self._release(everything=monotonic() >= self._used_at + _CLOSE_AFTER)
+        """Close the connections that an idle thread should no longer hold."""
+        if monotonic() >= self._used_at + _CLOSE_AFTER:
+            self.close()
+        else:
+            self._release_scarce()
 
     def close(self) -> None:
-        self._release(everything=True)
+        for each in self._all:
+            each.close()
+        self._update_flags()
 
     def leave(self) -> None:
-        """With one thread, that is the caller's, which gets its own connections back."""
+        """Close these, and give the thread back the connections that it had before."""
         self.close()
         for db in self.connections:
             del django_db.connections[db.alias]
         for db in self._replaced:
             django_db.connections[db.alias] = db
 
-    def _release(self, *, everything: bool) -> None:
+    def _release_scarce(self) -> None:
         for each in self._all:
-            if everything or each.is_wanted_elsewhere:
-                each.close()
-        self._note_state()
+            if each.is_scarce():
+                each.release()
+        self._update_flags()
 
-    def _note_state(self) -> None:
-        self.lost_database = self._queues.is_lost
-        self.is_connected = any(db.connection is not None for db in self.connections)
+    def _update_flags(self) -> None:
+        self.lost_database, self.is_connected = self._to_queue.is_lost, False
+        for db in self.connections:
+            self.is_connected |= db.connection is not None

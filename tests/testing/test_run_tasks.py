@@ -241,7 +241,7 @@ def test_delayed_fails_a_task_that_nobody_knows():
 def test_an_endless_task_ends_the_run_with_its_name(body):
     enqueue(body)
 
-    with pytest.raises(AssertionError, match=r"6 of them at tests\.watching\.bodies\.plain"):
+    with pytest.raises(AssertionError, match=r"6 of them at tests\.bodies\.plain"):
         run_tasks(delayed=True, max_attempts=5)
 
 

@@ -1,35 +1,26 @@
-"""What the end of a task's body means: the outcome to record, the log line and the signal."""
+"""Turns the end of a task's body into an outcome. A failed attempt becomes a retry here."""
 
 import logging
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any
 
 from django.conf import settings as django_settings
 
 from django_bgtasks import codec, registry, signals
 from django_bgtasks.conf import settings
 from django_bgtasks.context import context_of
-from django_bgtasks.exceptions import (
-    Fail,
-    Interruption,
-    Retry,
-    Snooze,
-    TaskTimeout,
-    Undecodable,
-)
+from django_bgtasks.db import errors
+from django_bgtasks.exceptions import Fail, Interruption, Retry, Snooze, TaskTimeout, Undecodable
 from django_bgtasks.scheduling import backoff
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, Verdict
 from django_bgtasks.store.calls import StoredOptions
-from django_bgtasks.task.definition import ResolvedOptions
+from django_bgtasks.task.definition import Definition, ResolvedOptions
 from django_bgtasks.worker.logs import logger
+from django_bgtasks.worker.reused_connection import NoConnection
 
 _FALLBACK_BACKOFF = 30.0
 _UNKNOWN_DELAY = 5.0
-
-
-def success_level() -> int:
-    """A line for each task is welcome in development, and noise in production."""
-    return logging.INFO if django_settings.DEBUG else logging.DEBUG
+# After this many attempts a conflict spends a retry, so that a task cannot conflict for ever.
+_FREE_CONFLICTS = 100
 
 
 def retry_or_fail(*, failures: int, retries: int) -> Verdict:
@@ -40,9 +31,10 @@ def retry_or_fail(*, failures: int, retries: int) -> Verdict:
     return Verdict.RETRY if failures < retries else Verdict.FAILED
 
 
-def of_result(attempt: Attempt, result: Any) -> Outcome:
+def of_result(attempt: Attempt, result: object) -> Outcome:
+    """Return the outcome of a body that returned `result`, or raise if that is no success."""
     if attempt.was_forced:
-        # The body swallowed what was raised into it, which changes nothing.
+        # The body swallowed its timeout or cancellation, so raise that again.
         attempt.safe_point()
     if result is None:
         return SUCCEEDED
@@ -63,73 +55,120 @@ def of_result(attempt: Attempt, result: Any) -> Outcome:
         if attempt.announcer is not None:
             # Django's tasks have no way to succeed without their result.
             raise Fail(f"The result is lost: {error}") from error
-        logger.warning(
-            "%s #%d succeeded, but its result is lost: %s", attempt.name, attempt.id, error
-        )
+        message = "%s #%d succeeded, but its result is lost: %s"
+        logger.warning(message, attempt.name, attempt.id, error)
         return Outcome(Verdict.SUCCEEDED, problem=Problem.of(error))
 
 
 def of_error(attempt: Attempt, error: BaseException) -> Outcome:
-    """Return the outcome of an attempt that raised `error`, and announce it."""
+    """Return the outcome of an attempt that raised `error`. Log it, and send its signal."""
     error = attempt.reason_for(error)
-    line = (attempt.name, attempt.id, attempt.number)
     if isinstance(error, Snooze):
-        logger.log(
-            success_level(), "%s #%d snoozes for %g s", attempt.name, attempt.id, error.delay
-        )
+        message = "%s #%d snoozes for %g s"
+        logger.log(success_level(), message, attempt.name, attempt.id, error.delay)
         return Outcome(Verdict.SNOOZED, delay=error.delay)
     problem = Problem.of(error)
-    if isinstance(error, Interruption) and not isinstance(error, TaskTimeout):
-        logger.info("%s #%d was stopped on attempt %d: %s", *line, problem.message)
+    if _spends_no_retry(attempt, error):
+        message = "%s #%d was stopped on attempt %d: %s"
+        logger.info(message, attempt.name, attempt.id, attempt.number, problem.message)
         return Outcome(Verdict.INTERRUPTED, problem=problem)
-
-    is_expected = isinstance(error, Fail | Retry)
-    cause = f"{problem.type}: {problem.message}"
-    trace = None if is_expected else error
-    task, context = attempt.definition.task, context_of(attempt)
-    allowed = retries(attempt) if _is_passing(attempt, error) else 0
+    allowed = retries(attempt) if _is_retryable(attempt, error) else 0
     if retry_or_fail(failures=attempt.failures, retries=allowed) is Verdict.RETRY:
-        delay = error.delay if isinstance(error, Retry) else None
-        delay = retry_delay(attempt) if delay is None else delay
-        message = "%s #%d failed on attempt %d, and runs again in %.3g s: %s"
-        logger.warning(message, *line, delay, cause, exc_info=trace)
-        signals.task_retrying.send_robust(task, task=context, error=error, delay=delay)
-        return Outcome(Verdict.RETRY, problem=problem, delay=delay)
-    # An error tracker must see each failure once.
-    level = (
-        logging.WARNING if attempt.announcer and attempt.announcer.logs_failure else logging.ERROR
-    )
-    logger.log(level, "%s #%d failed on attempt %d: %s", *line, cause, exc_info=trace)
-    if attempt.announcer is not None:
-        attempt.announcer.failed(error, problem)
-    signals.task_failed.send_robust(task, task=context, error=error)
-    return Outcome(Verdict.FAILED, problem=problem)
+        return _retry(attempt, error, problem)
+    return _fail(attempt, error, problem)
 
 
 def of_unknown(attempt: Attempt) -> Outcome:
-    """The task waits for a worker with newer code. The store decides when to give up."""
+    """Return the outcome of a task that this worker has no code for. It waits for one that has."""
     problem = Problem("UnknownTask", registry.unknown_advice(attempt.name))
     delay = backoff.retry_delay(min(_UNKNOWN_DELAY, settings.UNKNOWN_AFTER / 4), 1)
     return Outcome(Verdict.UNKNOWN, problem=problem, delay=delay)
 
 
 def retries(attempt: Attempt) -> int:
-    return attempt.definition.retries_under(StoredOptions.decode(attempt.terms))  # type: ignore[no-any-return]
+    """Return how many retries the attempt's task may spend in all."""
+    definition: Definition = attempt.definition
+    return definition.retries_under(StoredOptions.decode(attempt.terms))
 
 
 def retry_delay(attempt: Attempt) -> float:
+    """Return the seconds to wait before a retry. This calls the task's `backoff` function."""
     try:
-        return _policy(attempt).retry_delay(attempt.failures + 1)
+        return _options(attempt).retry_delay(attempt.failures + 1)
     except Exception:
         logger.exception("The `backoff` of %s is broken, so the default applies.", attempt.name)
         return backoff.retry_delay(_FALLBACK_BACKOFF, attempt.failures + 1)
 
 
-def _is_passing(attempt: Attempt, error: BaseException) -> bool:
+def success_level() -> int:
+    """Return the log level of a success, which is welcome in development and noise elsewhere."""
+    return logging.INFO if django_settings.DEBUG else logging.DEBUG
+
+
+def _retry(attempt: Attempt, error: BaseException, problem: Problem) -> Outcome:
+    delay = error.delay if isinstance(error, Retry) else None
+    if delay is None:
+        delay = retry_delay(attempt)
+    _log_failure(logging.WARNING, attempt, error, problem, f", and runs again in {delay:.3g} s")
+    sender, task = attempt.definition.task, context_of(attempt)
+    signals.task_retrying.send_robust(sender, task=task, error=error, delay=delay)
+    return Outcome(Verdict.RETRY, problem=problem, delay=delay)
+
+
+def _fail(attempt: Attempt, error: BaseException, problem: Problem) -> Outcome:
+    # An error tracker must see each failure once.
+    is_logged_elsewhere = attempt.announcer is not None and attempt.announcer.logs_failure
+    _log_failure(logging.WARNING if is_logged_elsewhere else logging.ERROR, attempt, error, problem)
+    if attempt.announcer is not None:
+        attempt.announcer.failed(error, problem)
+    signals.task_failed.send_robust(attempt.definition.task, task=context_of(attempt), error=error)
+    return Outcome(Verdict.FAILED, problem=problem)
+
+
+def _log_failure(
+    level: int, attempt: Attempt, error: BaseException, problem: Problem, sequel: str = ""
+) -> None:
+    logger.log(
+        level,
+        "%s #%d failed on attempt %d%s: %s: %s",
+        *(attempt.name, attempt.id, attempt.number, sequel, problem.type, problem.message),
+        exc_info=None if isinstance(error, Fail | Retry) else error,
+    )
+
+
+def _is_retryable(attempt: Attempt, error: BaseException) -> bool:
     if isinstance(error, Fail | Undecodable):
         return False
-    return isinstance(error, (Retry, TaskTimeout, *_policy(attempt).retry_on))
+    return isinstance(error, (Retry, TaskTimeout, *_options(attempt).retry_on))
 
 
-def _policy(attempt: Attempt) -> ResolvedOptions:
-    return attempt.definition.policy_under(StoredOptions.decode(attempt.terms))  # type: ignore[no-any-return]
+def _spends_no_retry(attempt: Attempt, error: BaseException) -> bool:
+    """Return whether the attempt was stopped, got no connection, or is atomic and met a conflict.
+
+    An atomic task's transaction includes the queue's own write. The server may report a conflict
+    with that at any later statement of any task, so it cannot be told from the task's own.
+    """
+    if isinstance(error, Interruption):
+        return not isinstance(error, TaskTimeout)
+    # With on_crash="fail", a body that has begun runs again only by the task's own `retries`.
+    if isinstance(error, Fail | Retry) or StoredOptions.decode(attempt.terms).fail_on_crash:
+        return False
+    may_conflict = attempt.is_atomic and attempt.number - attempt.failures <= _FREE_CONFLICTS
+    return any(
+        isinstance(cause, NoConnection) or (may_conflict and errors.is_conflict(cause))
+        for cause in _with_causes(error)
+    )
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while cause := chain[-1].__cause__ or chain[-1].__context__:
+        if any(cause is seen for seen in chain):
+            break
+        chain.append(cause)
+    return chain
+
+
+def _options(attempt: Attempt) -> ResolvedOptions:
+    definition: Definition = attempt.definition
+    return definition.policy_under(StoredOptions.decode(attempt.terms))

@@ -1,14 +1,15 @@
-"""Keeps the rows that say which worker processes are alive."""
+"""Sends the heartbeats that show which worker processes are alive."""
 
 import secrets
 import socket
 from collections.abc import Callable
 from time import monotonic, time
-from typing import Any
 
 from django.db import OperationalError
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.conf import settings
+from django_bgtasks.db import dialect_of, errors
 from django_bgtasks.store import stalls, workers
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.database import DatabaseLoop
@@ -16,33 +17,44 @@ from django_bgtasks.worker.engine.slots import Deadlines
 
 
 def new_worker_id() -> int:
-    # Exact as a JSON number too, as in a structured log.
+    # Small enough to be exact as a JSON number, as in a structured log.
     return secrets.randbelow(2**53 - 1) + 1
 
 
 class Heartbeat(DatabaseLoop):
-    """`on_lost` is told of a worker that others have given up for dead."""
+    """Registers this host's worker processes, and keeps their rows up to date.
+
+    It calls `on_registered` once a worker has a row, and `on_lost` with the id of one whose row
+    another host has removed, having taken it for dead.
+    """
 
     is_direct = True
     may_be_slow = False
 
-    def __init__(self, config: Config, on_lost: Callable[[int], None]) -> None:
+    def __init__(
+        self, config: Config, on_lost: Callable[[int], None], on_registered: Callable[[], None]
+    ) -> None:
         super().__init__()
-        self.config = config
-        self.on_lost = on_lost
-        self.interval = settings.DEAD_AFTER / 5
+        self.on_registered = on_registered
+        self._on_lost = on_lost
+        self._interval = settings.DEAD_AFTER / 5
         # Short, so that a dead connection is replaced well before the heartbeat looks stale.
-        self.patience = max(self.interval, 2.0)
-        self.on_registered: Callable[[], None] = lambda: None
-        # The process id and the shared memory of each worker.
+        self.patience = max(self._interval, 2.0)
+        self._details = {
+            "hostname": socket.gethostname()[:255],
+            "queues": config.queues,
+            "threads": config.threads,
+            "async_tasks": config.async_tasks,
+        }
+        # The process id and the shared memory of each worker, by its id.
         self._processes: dict[int, tuple[int, Deadlines]] = {}
         self._registered: set[int] = set()
         self._stopping: set[int] = set()
-        # None while it is not known what the rows say.
+        # The workers whose rows say that they are stalled. None after a failed write.
         self._stalled: set[int] | None = set()
         self._last_beat = (monotonic(), time())
-        # Should an outage have ended just now, the other workers need a moment to show up.
-        self._trusted_from = monotonic() + settings.DEAD_AFTER / 2
+        # An outage may have ended just now, and then other workers need a moment to reconnect.
+        self._steady_from = monotonic() + settings.DEAD_AFTER / 2
         self._has_beaten = False
 
     def add(self, worker_id: int, pid: int, deadlines: Deadlines) -> None:
@@ -56,38 +68,36 @@ class Heartbeat(DatabaseLoop):
     def remove(self, worker_id: int) -> None:
         self._processes.pop(worker_id, None)
 
-    @property
     def is_steady(self) -> bool:
-        """Whether the database has answered for so long that another's silence means death."""
-        return self._has_beaten and not self._is_in_gap() and monotonic() >= self._trusted_from
+        """Return whether the database has been up for so long that a silent worker must be dead."""
+        return self._has_beaten and not self._is_late() and monotonic() >= self._steady_from
 
-    def open(self) -> Any:
-        db = super().open()
-        if db.vendor == "sqlite":
-            # SQLite's lock goes to whoever asks next, and those who wait long ask ten times a
-            # second. Asking more often puts the heartbeat ahead of any number of atomic tasks.
-            db.settings_dict["OPTIONS"]["timeout"] = 0.02
+    def open(self) -> BaseDatabaseWrapper:
+        db: BaseDatabaseWrapper = super().open()
+        # On SQLite, a heartbeat must not wait behind a stream of atomic tasks.
+        dialect_of(db).poll_for_locks(db)
         return db
 
     def step(self) -> float:
         try:
             return super().step()
         except OperationalError as error:
-            if not getattr(error.__cause__, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            if not errors.is_busy(error):
                 raise
             return 0.001
 
     def work(self) -> float:
+        # Other threads add and remove workers meanwhile.
         processes = self._processes.copy()
         self._registered &= processes.keys()
         for worker_id in processes.keys() - self._registered:
             pid, _ = processes[worker_id]
-            workers.register(worker_id, self._details(pid))
+            workers.register(worker_id, self._details | {"pid": pid})
             self._registered.add(worker_id)
             self.on_registered()
         for worker_id in workers.beat(self._registered):
             if self._processes.pop(worker_id, None) is not None:
-                self.on_lost(worker_id)
+                self._on_lost(worker_id)
         if stopping := self._stopping.copy():
             workers.mark_stopping(stopping)
             self._stopping -= stopping
@@ -96,21 +106,12 @@ class Heartbeat(DatabaseLoop):
             self._stalled = None
             stalls.mark(stalled, among=processes.keys())
             self._stalled = stalled
-        if self._is_in_gap():
-            self._trusted_from = monotonic() + settings.DEAD_AFTER
+        if self._is_late():
+            self._steady_from = monotonic() + settings.DEAD_AFTER
         self._last_beat, self._has_beaten = (monotonic(), time()), True
-        return self.interval
+        return self._interval
 
-    def _is_in_gap(self) -> bool:
-        # The monotonic clock stands still while a laptop sleeps.
-        steady, wall = self._last_beat
-        return max(monotonic() - steady, time() - wall) > 2.5 * self.interval
-
-    def _details(self, pid: int) -> dict[str, Any]:
-        return {
-            "hostname": socket.gethostname()[:255],
-            "pid": pid,
-            "queues": self.config.queues,
-            "threads": self.config.threads,
-            "async_tasks": self.config.async_tasks,
-        }
+    def _is_late(self) -> bool:
+        # The wall clock counts too, as the monotonic one stands still while a laptop sleeps.
+        monotonic_then, wall_then = self._last_beat
+        return max(monotonic() - monotonic_then, time() - wall_then) > 2.5 * self._interval

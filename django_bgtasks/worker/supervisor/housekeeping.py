@@ -1,4 +1,4 @@
-"""The work that needs no task code, and is safe on every host at once."""
+"""Does the queue's background work, which needs no task code and is safe on every host at once."""
 
 import logging
 import random
@@ -12,12 +12,12 @@ from django_bgtasks.store.blocking import admission, dependencies, limits
 from django_bgtasks.store.schedules import ticks
 from django_bgtasks.worker.database import OUTAGES, DatabaseLoop
 from django_bgtasks.worker.loop import log_throttle
-from django_bgtasks.worker.supervisor.heartbeat import Heartbeat
 from django_bgtasks.worker.supervisor.reaper import Reaper
 
 logger = logging.getLogger(__name__)
 
-# For each item of the agenda: do one batch, and return how many rows that moved.
+# The steps that move tasks along, by their field in `Agenda`. Each handles one batch, and returns
+# how many rows it moved.
 CHORES: dict[str, Callable[[], int]] = {
     "expiry": due.cancel_expired,
     "scheduled": due.release_due,
@@ -25,60 +25,62 @@ CHORES: dict[str, Callable[[], int]] = {
     "limits": admission.admit,
     "schedules": ticks.fire_due,
 }
-_TIDY_EVERY = 30.0
+_PRUNE_EVERY = 30.0
 
 
 class Housekeeper(DatabaseLoop):
-    def __init__(self, heartbeat: Heartbeat) -> None:
+    """Runs each housekeeping step when it is due. The reaper runs on its thread and connection."""
+
+    def __init__(self, reaper: Reaper) -> None:
         super().__init__()
-        self.reaper = Reaper(heartbeat)
-        self.chores = CHORES | {"silent_worker": self.reaper.bury_silent}
-        del self.chores["schedules"]
-        # For what is due but cannot be done yet, such as a row that someone has locked.
-        self._blocked = IdleSleep(0.005, min(settings.MAX_IDLE_SLEEP, 0.25))
-        self._tidy_at = 0.0
+        self._reaper = reaper
+        self._steps = CHORES | {"silent_worker": reaper.remove_dead_workers}
+        del self._steps["schedules"]
+        # The pause before trying again what is due but cannot be done, as for a locked row.
+        self._blocked_sleep = IdleSleep(0.005, min(settings.MAX_IDLE_SLEEP, 0.25))
+        self._prune_at = 0.0
 
     def fire_schedules(self) -> None:
-        """Not before the code has declared its own, or one that it dropped would fire once more."""
-        self.chores = self.chores | CHORES
+        """Start firing schedules. Until they are synced, a removed one would fire once more."""
+        self._steps = self._steps | CHORES
         self.wake()
 
     def work(self) -> float:
-        self.reaper.settle_departed()
-        due_in = agenda.read()._asdict()
-        read_at = monotonic()
-        moved = sum(self._do(self.chores[name]) for name in self.chores if due_in[name] <= 0)
-        self.reaper.sweep()
-        if monotonic() >= self._tidy_at:
-            self._do(self._tidy)
+        self._reaper.release_exited()
+        steps, due_in, read_at = self._steps, agenda.read()._asdict(), monotonic()
+        moved = sum(_run_step(step) for name, step in steps.items() if due_in[name] <= 0)
+        self._reaper.release_orphans()
+        if monotonic() >= self._prune_at:
+            _run_step(self._prune)
         if moved:
-            self._blocked.reset()
+            self._blocked_sleep.reset()
             return 0
-        waits = [due_in[name] - (monotonic() - read_at) for name in self.chores if due_in[name] > 0]
-        if len(waits) < len(self.chores) or self.reaper.departed:
-            waits.append(self._blocked.next())
+        waits = [due_in[name] - (monotonic() - read_at) for name in steps if due_in[name] > 0]
+        if len(waits) < len(steps) or self._reaper.has_exited_workers:
+            waits.append(self._blocked_sleep.next())
         else:
-            self._blocked.reset()
-        return min(*waits, self._tidy_at - monotonic(), settings.MAX_IDLE_SLEEP)
+            self._blocked_sleep.reset()
+        return min(*waits, self._prune_at - monotonic(), settings.MAX_IDLE_SLEEP)
 
-    def _tidy(self) -> int:
+    def _prune(self) -> int:
         began = monotonic()
-        self._tidy_at = began + _TIDY_EVERY * random.uniform(0.8, 1.2)
+        self._prune_at = began + _PRUNE_EVERY * random.uniform(0.8, 1.2)
         _, has_more = prune.prune()
         if stats.merge() or has_more:
-            # Half of the time at most, which leaves SQLite's one lock free for the rest.
-            self._tidy_at = monotonic() + (monotonic() - began)
+            # Pause for as long as that took, which leaves SQLite's one lock free half of the time.
+            self._prune_at = monotonic() + (monotonic() - began)
         else:
             limits.forget_old_starts()
         return 0
 
-    def _do(self, chore: Callable[[], int]) -> int:
-        """A fault in one chore stops no other."""
-        try:
-            return chore()
-        except OUTAGES:
-            raise
-        except Exception as error:
-            if log_throttle.allows((chore, type(error))):
-                logger.exception("Housekeeping failed in %s.", chore.__qualname__)
-            return 0
+
+def _run_step(step: Callable[[], int]) -> int:
+    """Run one step, and log its error so that it stops no other. Only an outage is raised."""
+    try:
+        return step()
+    except OUTAGES:
+        raise
+    except Exception as error:
+        if log_throttle.allows((step, type(error))):
+            logger.exception("Housekeeping failed in %s.", step.__qualname__)
+        return 0

@@ -1,4 +1,4 @@
-"""The loops that stand beside running tasks: heartbeats and housekeeping."""
+"""Starts and stops the roles that run beside tasks: heartbeat, housekeeper and reaper."""
 
 import logging
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from django_bgtasks.worker.engine.slots import Deadlines
 from django_bgtasks.worker.loop import stop_all
 from django_bgtasks.worker.supervisor.heartbeat import Heartbeat
 from django_bgtasks.worker.supervisor.housekeeping import Housekeeper
+from django_bgtasks.worker.supervisor.reaper import Reaper
 
 logger = logging.getLogger(__name__)
 
-# During an outage, stop without settling. Another worker will, after `DEAD_AFTER`.
-_SETTLE_PATIENCE = 3.0
+# How long a stop waits to release its workers' tasks. After that, another host's reaper does it.
+_RELEASE_TIMEOUT = 3.0
 
 
 class Maintenance:
@@ -32,29 +33,23 @@ class Maintenance:
         *more: DatabaseLoop,
         on_registered: Callable[[], None] = lambda: None,
     ) -> None:
-        self.heartbeat = Heartbeat(config, on_lost)
-        self.heartbeat.on_registered = on_registered
-        self.housekeeper = Housekeeper(self.heartbeat)
-        talkers = (self.heartbeat, self.housekeeper, *more)
-        self._loops = (*talkers, Watchdog(*talkers))
+        self.heartbeat = Heartbeat(config, on_lost, on_registered)
+        self._reaper = Reaper(self.heartbeat)
+        self.housekeeper = Housekeeper(self._reaper)
+        database_loops = (self.heartbeat, self.housekeeper, *more)
+        self._loops = (*database_loops, Watchdog(*database_loops))
 
     def __enter__(self) -> None:
         for loop in self._loops:
             loop.start()
 
     def __exit__(self, *exc_info: object) -> None:
-        deadline = monotonic() + _SETTLE_PATIENCE
-        while not self.is_settled and monotonic() < deadline:
+        deadline = monotonic() + _RELEASE_TIMEOUT
+        while self._reaper.has_exited_workers and monotonic() < deadline:
             sleep(0.005)
-        if not self.is_settled:
-            logger.warning(
-                "Stopping without the database. Another worker will tidy up after this one."
-            )
+        if self._reaper.has_exited_workers:
+            logger.warning("Stopping without the database. Another worker will recover the tasks.")
         stop_all(*self._loops)
-
-    @property
-    def is_settled(self) -> bool:
-        return not self.housekeeper.reaper.departed
 
     def add_worker(self, worker_id: int, pid: int, deadlines: Deadlines) -> None:
         """Register a worker process, and send its heartbeats from now on."""
@@ -73,6 +68,6 @@ class Maintenance:
         self.housekeeper.fire_schedules()
 
     def settle(self, worker_id: int, judge: Judge) -> None:
-        """Apply `judge` to the tasks of a worker that has ended, and remove its row."""
-        self.housekeeper.reaper.departed.append((worker_id, judge))
+        """Release the tasks of a worker that has exited. `judge` gives the outcome of each."""
+        self._reaper.add_exited(worker_id, judge)
         self.housekeeper.wake()

@@ -1,4 +1,4 @@
-"""A file that names the running supervisor, and keeps a second from starting with it."""
+"""Writes the `--pidfile`, which also stops a second supervisor from starting with that file."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ from django.core.files import locks
 
 @contextmanager
 def pidfile(path: str) -> Iterator[None]:
-    """The lock, not the number, says whether it is in use: a killed process leaves the file."""
+    """Hold a locked file with this process's id in it, and remove it afterwards."""
+    # The lock shows whether the file is in use, since a killed process leaves its id behind.
     with open(path, "a+", encoding="ascii", errors="replace") as file:
         is_ours = locks.lock(file, locks.LOCK_EX | locks.LOCK_NB)
         file.seek(0)

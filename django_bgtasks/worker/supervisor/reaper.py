@@ -1,7 +1,6 @@
-"""Returns the tasks of workers that have ended, here or anywhere, to their queues."""
+"""Returns the tasks of workers that have ended, on this host or another, to their queues."""
 
 import logging
-from collections import deque
 from time import monotonic
 
 from django_bgtasks.conf import settings
@@ -15,49 +14,57 @@ logger = logging.getLogger(__name__)
 
 
 class Reaper:
+    """Releases the tasks of this host's workers when they exit, and of any that stops beating."""
+
     def __init__(self, heartbeat: Heartbeat) -> None:
-        self.heartbeat = heartbeat
-        # This host's own workers, whose end was seen and whose tasks are not yet settled.
-        self.departed: deque[tuple[int, workers.Judge]] = deque()
-        self._sweep_at = 0.0
-        # Not yet logged or counted. An error may have hidden whether they were committed.
+        self._heartbeat = heartbeat
+        # This host's workers that have exited, each with what decides the outcomes of its tasks.
+        self._exited: dict[int, workers.Judge] = {}
+        self._look_for_orphans_at = 0.0
+        # Failures that are not yet logged or counted. A lost reply may hide whether they committed.
         self._failures: list[Failure] = []
 
-    def settle_departed(self) -> None:
-        self._report_failures()
-        for _ in range(len(self.departed)):
-            worker_id, judge = self.departed[0]
-            if self._release(worker_id, judge):
-                self.heartbeat.remove(worker_id)
-                workers.unregister(worker_id)
-                self.departed.popleft()
-                # Its last claim may have been on its way still, and commit only now.
-                self._sweep_at = min(self._sweep_at, monotonic() + 0.25)
-            else:
-                self.departed.rotate(-1)
+    @property
+    def has_exited_workers(self) -> bool:
+        return bool(self._exited)
 
-    def bury_silent(self) -> int:
+    def add_exited(self, worker_id: int, judge: workers.Judge) -> None:
+        """Note, from any thread, that one of this host's workers has exited."""
+        self._exited.setdefault(worker_id, judge)
+
+    def release_exited(self) -> None:
+        """Release the tasks of the workers that have exited, and remove their rows."""
+        self._report_failures()
+        for worker_id, judge in self._exited.copy().items():
+            if self._release(worker_id, judge):
+                self._heartbeat.remove(worker_id)
+                workers.unregister(worker_id)
+                del self._exited[worker_id]
+                # Its last claim may still have been on its way, and commit only now.
+                self._look_for_orphans_at = min(self._look_for_orphans_at, monotonic() + 0.25)
+
+    def remove_dead_workers(self) -> int:
+        """Remove the rows of workers whose heartbeat has stopped, which orphans their tasks."""
         # After an outage every heartbeat looks stale.
-        if not self.heartbeat.is_steady:
+        if not self._heartbeat.is_steady():
             return 0
-        for name in (names := workers.bury_silent(lambda: self.heartbeat.is_steady)):
+        for name in (names := workers.bury_silent(self._heartbeat.is_steady)):
             logger.warning("Worker %s has sent no heartbeat for %g s.", name, settings.DEAD_AFTER)
-            self._sweep_at = 0
+            self._look_for_orphans_at = 0
         return len(names)
 
-    def sweep(self) -> None:
-        """Recover tasks whose worker has no row, whoever removed it and whenever."""
-        if monotonic() < self._sweep_at:
+    def release_orphans(self) -> None:
+        """Now and then, release the running tasks whose worker has no row."""
+        if monotonic() < self._look_for_orphans_at:
             return
         crashed = workers.crashed("The worker stopped sending heartbeats.")
-        own = {worker_id for worker_id, _ in self.departed.copy()}
-        settled = [
-            self._release(each, lambda row: crashed) for each in set(workers.vanished()) - own
-        ]
-        if all(settled):
-            self._sweep_at = monotonic() + settings.DEAD_AFTER / 3
+        missing = set(workers.vanished()).difference(self._exited.copy())
+        released = [self._release(worker_id, lambda row: crashed) for worker_id in missing]
+        if all(released):
+            self._look_for_orphans_at = monotonic() + settings.DEAD_AFTER / 3
 
     def _release(self, worker_id: int, judge: workers.Judge) -> bool:
+        """Release one worker's tasks. Return False if some were locked, and need another try."""
         count, _, has_locked = workers.release(worker_id, judge, failed=self._failures)
         if count:
             plural = "" if count == 1 else "s"

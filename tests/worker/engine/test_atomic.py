@@ -11,6 +11,7 @@ from django_bgtasks import enqueue_many
 from django_bgtasks.models import Progress, Task
 from tests.testapp.models import Note
 from tests.testapp.tasks.basics import mark
+from tests.testapp.tasks.commits import pay, pay_once
 from tests.testapp.tasks.leftovers import insert, update_both
 from tests.testapp.tasks.reliability import broken_transfer, fan_out, transfer
 from tests.waiting import wait_until
@@ -158,3 +159,78 @@ def test_an_atomic_task_that_the_server_undoes_in_its_body_spends_no_retry(start
     assert {(task.status, task.failures) for task in tasks} == {("succeeded", 0)}
     assert sum(task.attempts for task in tasks) > 2
     assert len(set(notes())) == 1
+
+
+def signals_sent(ledger):
+    return [entry.label for entry in ledger.entries("signal")]
+
+
+def is_the_commit(link, sent):
+    return b"testapp_note" in link.sent and sent.rstrip(b"\0").endswith(b"COMMIT")
+
+
+@on_servers
+def test_a_commit_whose_reply_is_lost_is_announced_as_a_success(start_worker, ledger, proxy):
+    proxy.on_reply = lambda link, data: is_the_commit(link, link.sent) and link.cut()
+    task = pay.enqueue()
+
+    worker = start_worker("--burst", database={"PORT": proxy.port})
+
+    assert worker.wait() == 0
+    assert (ended(task).status, notes()) == ("succeeded", ["paid"])
+    assert signals_sent(ledger) == ["succeeded"]
+    assert ["the reply was lost" in line for line in complaints(worker)] == [True]
+
+
+@on_servers
+def test_a_commit_that_never_arrives_is_not_announced_as_a_success(start_worker, ledger, proxy):
+    def lose_the_first_commit(link, data):
+        if is_the_commit(link, data) and ledger.count("start") == 1:
+            link.cut()
+
+    proxy.on_request = lose_the_first_commit
+    task = pay.using(retries=1).enqueue()
+    start_worker(bgtasks={"BACKOFF": 0}, database={"PORT": proxy.port})
+
+    assert (ended(task).status, task.attempts, notes()) == ("succeeded", 2, ["paid"])
+    wait_until(lambda: signals_sent(ledger)[-1:] == ["succeeded"])
+    assert signals_sent(ledger).count("succeeded") == 1
+
+
+@on_servers
+def test_a_commit_that_cannot_be_confirmed_is_not_announced_as_a_failure(
+    start_worker, ledger, proxy
+):
+    def go_down(link, data):
+        if is_the_commit(link, link.sent):
+            proxy.cut(refuse=True)
+
+    proxy.on_reply = go_down
+    task = pay.enqueue()
+    worker = start_worker(bgtasks={"DEAD_AFTER": 2}, database={"PORT": proxy.port})
+    worker.wait_for_log("did not confirm the commit")
+
+    proxy.restore()
+
+    worker.wait_for_log("did commit")
+    assert (ended(task).status, errors(task), notes()) == ("succeeded", [], ["paid"])
+    assert (ledger.count("start"), signals_sent(ledger)) == (1, [])
+
+
+@pytest.mark.only_on("postgres")
+@pytest.mark.parametrize(
+    ("retries", "status", "sent"),
+    [(0, "failed", ["failed"]), (1, "succeeded", ["retrying", "succeeded"])],
+)
+def test_with_on_crash_fail_a_conflict_is_an_error_like_any_other(
+    start_worker, ledger, retries, status, sent
+):
+    task = pay_once.using(retries=retries).enqueue(Note.objects.create().pk)
+    start_worker(database=isolated_at("repeatable read"))
+    ledger.wait_for("start")
+
+    Note.objects.update(text="by another")
+    ledger.record("go")
+
+    assert (ended(task).status, task.failures, ledger.count("start")) == (status, 1, retries + 1)
+    wait_until(lambda: signals_sent(ledger) == sent)

@@ -1,0 +1,110 @@
+"""Runs tasks with the worker's own code, but on a test's thread and connections."""
+
+from asyncio import CancelledError
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from asgiref.sync import async_to_sync
+from django.db.models import QuerySet
+from django.db.transaction import TransactionManagementError
+
+from django_bgtasks import options, registry
+from django_bgtasks.exceptions import Interruption
+from django_bgtasks.models import Queue, Task
+from django_bgtasks.status import Status
+from django_bgtasks.store import agenda, claim, complete, skipping
+from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Verdict
+from django_bgtasks.store.stats import Tallies
+from django_bgtasks.testing import savepoints
+from django_bgtasks.worker import logs
+from django_bgtasks.worker.engine import verdicts
+from django_bgtasks.worker.engine.runner import Runner
+from django_bgtasks.worker.supervisor.housekeeping import CHORES
+from django_bgtasks.worker.thread_connections import blank_context
+
+# Anything else is meant for the test run: Ctrl-C, `pytest.fail()`, a test's timeout.
+_TASK_ERRORS = (Exception, Interruption, SystemExit, CancelledError)
+
+
+@savepoints.autocommit()
+def drain(
+    queues: str | Iterable[str] | None, delayed: bool, raise_failures: bool, max_attempts: int
+) -> int:
+    """Claim, run and record one task after another, as `run_tasks()` describes."""
+    registry.discover()
+    unfinished = _unfinished_in(queues)
+    runner, tallies = Runner(), Tallies()
+    attempts: Counter[str] = Counter()
+    allowed = unfinished.count() + max_attempts
+    for task_id, name, queue_name in _due_tasks(unfinished, delayed):
+        if attempts.total() >= allowed:
+            raise _too_many_attempts(attempts)
+        attempts[name] += 1
+        request = claim.Request(queue_name=queue_name, limit=1, only_id=task_id, choose=list)
+        for attempt in claim.claim(request).attempts:
+            error = _run(runner, attempt)
+            ends_test = error is not None and not isinstance(error, _TASK_ERRORS)
+            if ends_test:
+                attempt.outcome = HANDED_BACK
+            _record(attempt, tallies)
+            has_failed = attempt.outcome.verdict is Verdict.FAILED
+            if error is not None and (ends_test or (raise_failures and has_failed)):
+                raise error
+    tallies.write()
+    return attempts.total()
+
+
+def _unfinished_in(queues: str | Iterable[str] | None) -> QuerySet[Task]:
+    """Return the tasks that have not ended, in those of `queues` that are not paused."""
+    paused = Queue.objects.filter(paused=True).values("name")
+    tasks = Task.objects.filter(finished_at=None).exclude(queue_name__in=paused)
+    if queues is None:
+        return tasks
+    names = queues.split(",") if isinstance(queues, str) else queues
+    return tasks.filter(queue_name__in=[options.queue_name(name, "queues") for name in names])
+
+
+def _due_tasks(unfinished: QuerySet[Task], delayed: bool) -> Iterator[tuple[int, str, str]]:
+    """Do the housekeeping that is due, yield the most urgent task of all queues, and repeat."""
+    ready = unfinished.filter(status=Status.READY).order_by("claim_order", "id")
+    while True:
+        due_in = agenda.read()._asdict()
+        if sum(step() for name, step in CHORES.items() if due_in[name] <= 0):
+            continue
+        if first := ready.values_list("id", "name", "queue_name").first():
+            yield first
+        elif not (delayed and skipping.skip_next_wait(unfinished)):
+            return
+
+
+def _run(runner: Runner, attempt: Attempt) -> BaseException | None:
+    """Run one attempt in a fresh context, and return what it raised, if anything."""
+    if (definition := registry.by_name.get(attempt.name)) is None:
+        attempt.outcome = verdicts.of_unknown(attempt)
+        return None
+    attempt.definition = definition
+    if not definition.is_async:
+        return blank_context().run(runner.run, attempt, savepoints.roll_back_leftovers)
+    error = blank_context().run(async_to_sync(runner.arun), attempt)
+    with suppress(TransactionManagementError):
+        savepoints.roll_back_leftovers()
+    return error
+
+
+def _record(attempt: Attempt, tallies: Tallies) -> None:
+    if not attempt.is_recorded:
+        failures = complete.record([attempt], wait=True).condemned
+        logs.report_failures(failures)
+        tallies.count_failures(row for row, _ in failures)
+    tallies.count([attempt])
+
+
+def _too_many_attempts(attempts: Counter[str]) -> AssertionError:
+    [(name, count)] = attempts.most_common(1)
+    return AssertionError(
+        f"run_tasks() gave up after {attempts.total():,} attempts, {count:,} of them at {name}. "
+        "A task that snoozes or enqueues itself for ever never lets the queue drain: leave out "
+        "delayed=True, and end one wait at a time with run_now(). If the work does end, raise "
+        "max_attempts."
+    )

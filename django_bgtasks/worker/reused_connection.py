@@ -1,0 +1,171 @@
+"""Keeps one database connection working while it serves one task after another."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from select import select
+from time import monotonic, sleep
+
+from django import db as django_db
+
+from django_bgtasks.db import dialect_of
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.keepalives import usual_patience
+from django_bgtasks.scheduling.backoff import IdleSleep
+from django_bgtasks.store.attempt import current_attempt
+from django_bgtasks.worker.connections import answers, timeouts
+from django_bgtasks.worker.reuse import AttributeSnapshot, may_change_session
+
+# An open connection is pinged at most this often. In between, only its socket is checked.
+PING_EVERY = 0.25
+# A connection that answered this recently is not checked, which saves a busy thread a system call.
+_JUST_ANSWERED = 0.002
+# Matches PostgreSQL, MySQL and Django's pool. psycopg gives no error code while connecting.
+_SERVER_FULL = re.compile(
+    "too many (clients|connections)|connection slots|max_user_connections|couldn't get a conn", re.I
+)
+# When a thread cannot connect to an alias, the others close theirs between tasks until this time.
+_scarce_until: dict[str, float] = {}
+
+
+class NoConnection(django_db.OperationalError):
+    """A task waited for a database connection and got none. This spends no retry."""
+
+
+class ReusedConnection:
+    """One thread's connection to one alias. It calls `on_use` when a task first uses it.
+
+    It has two hooks in Django's wrapper. An execute wrapper looks for statements that change the
+    session. `ensure_connection` is replaced, so that a dead connection is noticed before a task's
+    first query or transaction: both call that method, and Django has no signal for the moment.
+    """
+
+    def __init__(self, alias: str, on_use: Callable[["ReusedConnection"], None]) -> None:
+        self.db = db = django_db.connections.create_connection(alias)
+        options = timeouts(db, usual_patience()) | db.settings_dict["OPTIONS"]
+        db.settings_dict = db.settings_dict | {"OPTIONS": options}
+        db.execute_wrappers.append(self._on_query)
+        self._django_ensure_connection = db.ensure_connection
+        vars(db)["ensure_connection"] = self._ensure_connection
+        self.attributes = AttributeSnapshot(db)
+        # The current task may have changed the session, so no other task may use it.
+        self.has_session_state = False
+        # The connection broke, or could not be made.
+        self.is_lost = False
+        self._dialect = dialect_of(db)
+        self._on_use = on_use
+        self._is_in_use = self._is_connecting = False
+        self._ping_at = self._answered_at = 0.0
+
+    def check(self) -> None:
+        """Close the connection if it is dead. This usually takes no round trip."""
+        if self.db.connection is not None and (monotonic() >= self._ping_at or self._is_readable()):
+            if answers(self.db):
+                self._ping_at = monotonic() + PING_EVERY
+            else:
+                self.is_lost, self._ping_at = True, 0.0
+                self.close()
+
+    def connect(self) -> None:
+        """Try once to get a connection that works."""
+        db = self.db
+        self._is_connecting = True
+        try:
+            # What the receivers of `connection_created` add is meant for every task.
+            with self.attributes.keeping_additions():
+                self._django_ensure_connection()
+            if db.settings_dict["OPTIONS"].get("pool"):
+                # Unless CONN_HEALTH_CHECKS is set, Django's pool hands out dead connections.
+                self.check()
+        except django_db.Error:
+            _scarce_until[db.alias] = monotonic() + 1
+            self.close()
+            raise
+        finally:
+            self._is_connecting = False
+        self.is_lost = db.connection is None
+        self.has_session_state = self.attributes.has_other_settings()
+
+    def end_use(self) -> bool:
+        """Close the connection if it should not be kept. Return whether a transaction was open."""
+        db, config = self.db, self.db.settings_dict
+        self._is_in_use = False
+        db.queries_log.clear()
+        had_errors, db.errors_occurred = db.errors_occurred, False
+        if db.connection is None:
+            return False
+        left_open: bool = db.in_atomic_block or db.autocommit != config["AUTOCOMMIT"]
+        # Django calls every SQLite connection usable, and a new one costs next to nothing.
+        self.is_lost = had_errors and (self._dialect.is_embedded or not answers(db))
+        is_old = config["CONN_MAX_AGE"] and monotonic() >= (db.close_at or 0)
+        if left_open or self.is_lost:
+            self.close()
+        elif is_old or config["OPTIONS"].get("pool") or self.is_scarce():
+            self.release()
+        return left_open
+
+    def is_scarce(self) -> bool:
+        """Return whether another thread has just failed to connect to this alias."""
+        return self.db.alias in _scarce_until and monotonic() < _scarce_until[self.db.alias]
+
+    def release(self) -> None:
+        """Close the connection, unless a task that is still running relies on its session."""
+        if not self.has_session_state:
+            self.close()
+
+    def close(self) -> None:
+        # Inside a transaction, Django would only mark the connection as closed.
+        self.db.in_atomic_block = False
+        with suppress(django_db.Error), self.db.wrap_database_errors:
+            if self.has_session_state:
+                self._dialect.end_session(self.db)
+            self.db.close()
+        self.has_session_state = False
+
+    def _ensure_connection(self) -> None:
+        if not self._is_connecting:
+            if not self._is_in_use:
+                self._is_in_use = True
+                self._on_use(self)
+                if self.attributes.has_other_settings():
+                    self.release()
+                if monotonic() > self._answered_at + _JUST_ANSWERED:
+                    self.check()
+            if self.db.connection is None and not self.db.in_atomic_block:
+                self._wait_for_connection()
+        self._django_ensure_connection()
+
+    def _wait_for_connection(self) -> None:
+        """Connect. A task waits out a full server, and a short outage of the queue's database."""
+        pause, deadline = IdleSleep(0.01, 0.25), monotonic() + usual_patience()
+        attempt = current_attempt.get()
+        while self.db.connection is None:
+            try:
+                self.connect()
+            except django_db.OperationalError as error:
+                is_worth_waiting = self.db.alias == queue_alias() or _SERVER_FULL.search(str(error))
+                if attempt is None or not is_worth_waiting:
+                    raise
+                if attempt.interruption is not None or monotonic() > deadline:
+                    self.is_lost = True
+                    raise NoConnection(*error.args) from error
+                sleep(pause.next())
+
+    def _on_query(self, execute: Callable[..., object], sql: object, *rest: object) -> object:
+        if not (self._is_connecting or self.has_session_state):
+            self.has_session_state = not isinstance(sql, str) or (
+                may_change_session(sql) and not self.attributes.sets_tenant(sql)
+            )
+        result = execute(sql, *rest)
+        self._answered_at = monotonic()
+        return result
+
+    def _is_readable(self) -> bool:
+        """Return whether the server has sent something unasked, as when it ends a session."""
+        if not self._dialect.has_socket:
+            return False
+        try:
+            return bool(select([self.db.connection], [], [], 0)[0])
+        except Exception:
+            # The driver is closed or has no `fileno()`, or the number is too high. A ping decides.
+            return True
