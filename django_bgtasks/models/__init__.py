@@ -1,6 +1,6 @@
-"""The rows. Their methods are short calls into the store."""
+"""Defines the queue's tables. A model's methods are short calls into the store."""
 
-from django_bgtasks.models.blocking import Dependency, Limit, LimitNudge, LimitStart
+from django_bgtasks.models.blocking import AdmissionRequest, Dependency, Limit, LimitStart
 from django_bgtasks.models.history import Checkpoint, Progress, TaskError
 from django_bgtasks.models.queue import Queue
 from django_bgtasks.models.release import Release
@@ -10,10 +10,10 @@ from django_bgtasks.models.task import Task
 from django_bgtasks.models.worker import WorkerProcess
 
 __all__ = [
+    "AdmissionRequest",
     "Checkpoint",
     "Dependency",
     "Limit",
-    "LimitNudge",
     "LimitStart",
     "Progress",
     "Queue",

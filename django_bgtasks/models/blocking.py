@@ -1,4 +1,4 @@
-"""What keeps a task waiting: other tasks, and limits."""
+"""Defines the rows behind `depends_on`, `concurrency` and `rate`."""
 
 from django.db import models
 
@@ -10,7 +10,7 @@ from django_bgtasks.status import DependencyState
 
 
 class Dependency(Row):
-    """`task` waits for `parent`. Ids follow the order of `depends_on`."""
+    """Says that `task` waits for `parent`. The ids follow the order of `depends_on`."""
 
     task = models.ForeignKey("Task", models.CASCADE, related_name="dependencies", **TO_TASK)
     parent = models.ForeignKey("Task", models.DO_NOTHING, related_name="dependants", **TO_TASK)
@@ -37,7 +37,7 @@ class Dependency(Row):
 
 
 class Allowance(Row):
-    """A task's `concurrency` and `rate`. Only an enqueue knows them, from the task's code."""
+    """Holds a task's `concurrency` and `rate`, which an enqueue copies from the task's code."""
 
     concurrency = models.IntegerField(null=True)
     rate_starts = models.IntegerField(null=True)
@@ -48,7 +48,7 @@ class Allowance(Row):
 
 
 class Limit(Allowance):
-    """A task's limits, as its newest enqueue stated them. Admission happens under this lock."""
+    """Holds a task's limits as its newest enqueue gave them. Admission locks this row."""
 
     name = models.CharField(primary_key=True, max_length=NAME_LENGTH)
 
@@ -60,8 +60,8 @@ class Limit(Allowance):
         return self.name
 
 
-class LimitNudge(Allowance):
-    """Asks a worker to look at a key. Callers only insert these, so they never contend."""
+class AdmissionRequest(Allowance):
+    """Asks a worker to fill a key's free slots. Callers only insert these, so they never wait."""
 
     name = models.CharField(max_length=NAME_LENGTH)
     key = models.CharField(max_length=255)
@@ -82,12 +82,12 @@ class LimitNudge(Allowance):
 
 
 class LimitStart(Row):
-    """A start that counts against a key's rate. The task began no later than `at`."""
+    """Records a start that counts against a key's rate. The task began no later than `at`."""
 
     name = models.CharField(max_length=NAME_LENGTH)
     key = models.CharField(max_length=255)
     at = InstantField()
-    # To take it back, should the task be handed back before it begins.
+    # These find the row again, to delete it if the task is handed back before it begins.
     task_id = models.BigIntegerField()
     claim = models.BigIntegerField()
 

@@ -1,1 +1,1 @@
-"""Every change of a task's status, each written once."""
+"""Reads and writes the queue's rows. Every change of a task's status is made here."""

@@ -1,5 +1,6 @@
-"""What people do to tasks: retry, cancel, run now, edit and delete."""
+"""Carries out what people do to tasks: retry, cancel, run now, edit and delete."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,10 +17,9 @@ from django_bgtasks.models import Checkpoint, Progress, Task
 from django_bgtasks.status import PENDING, Status, status_in
 from django_bgtasks.store import prune, transitions
 from django_bgtasks.store.blocking import dependencies, limits
-from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.store.transitions import Locked
 
-# Told how many tasks each batch changed.
+# Called after each batch, with the number of tasks that it changed.
 OnBatch = Callable[[int], object]
 
 RETRYABLE = (Status.FAILED, Status.CANCELLED)
@@ -33,12 +33,12 @@ _EDITABLE = {
 }
 
 
-def retry(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
+def retry(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
     """Start failed and cancelled tasks afresh, keeping their errors and checkpoints."""
     return _in_batches(tasks, RETRYABLE, _retry, on_batch)
 
 
-def cancel(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
+def cancel(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
     """Cancel tasks and all that waits on them. A running task is only asked to stop."""
     cancelled: list[int] = []
 
@@ -53,23 +53,23 @@ def cancel(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
         return len(asked) + len(stopped)
 
     count = _in_batches(tasks, CANCELLABLE, change, on_batch)
-    # Should this be cut short, the workers' check of the edges finishes it.
+    # If this is interrupted, housekeeping cancels the remaining dependants.
     dependencies.cancel_dependants(cancelled)
     return count
 
 
-def run_now(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
-    """End the wait of scheduled tasks. Limits still hold."""
+def run_now(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
+    """Make scheduled tasks due now. Their limits still apply."""
 
     def change(rows: list[Locked]) -> int:
-        transitions.send_on(rows, run_after=Now())
+        transitions.advance(rows, is_due=True, run_after=Now())
         return len(rows)
 
     return _in_batches(tasks, (Status.SCHEDULED,), change, on_batch)
 
 
-def delete(tasks: "QuerySet[Task]", on_batch: OnBatch | None = None) -> int:
-    """Delete the tasks that are not running. What waited for their success is cancelled."""
+def delete(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
+    """Delete the tasks that are not running. Cancel those that needed them to succeed."""
 
     def change(rows: list[Locked]) -> int:
         unfinished = [row for row in rows if row.status != Status.SUCCEEDED]
@@ -93,8 +93,8 @@ def retry_with(task_id: int, payload: str, limit_key: str | None) -> bool:
     return bool(_retry(rows, limit_key=limit_key))
 
 
-def edit(task_id: int, changes: Mapping[str, Any]) -> None:
-    """Change the fields that no worker writes."""
+def edit(task_id: int, changes: Mapping[str, object]) -> None:
+    """Save changes to one task. Only the fields that no worker writes may change."""
     if refused := sorted(set(changes) - set(_EDITABLE)):
         raise ValueError(
             f"save() cannot change a task's {', '.join(refused)}. It can change "
@@ -104,14 +104,14 @@ def edit(task_id: int, changes: Mapping[str, Any]) -> None:
         update(Task.rows.filter(pk=task_id), cleaned)
 
 
-def update(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
-    """`QuerySet.update()`, and all that follows from another priority, queue or payload."""
-    placing = {
+def update(tasks: QuerySet[Task], changes: Mapping[str, Any]) -> int:
+    """Do `QuerySet.update()`, and whatever a new priority, queue or payload calls for."""
+    checked = {
         name: value
         for name, value in changes.items()
         if name in ("priority", "queue_name") and not hasattr(value, "resolve_expression")
     }
-    changes = {**changes, **options.clean(placing, _EDITABLE, "update()")}
+    changes = {**changes, **options.clean(checked, _EDITABLE, "update()")}
     if "priority" in changes:
         # First, as MySQL lets an assignment see those before it.
         changes = {"claim_order": -changes["priority"], **changes}
@@ -120,13 +120,15 @@ def update(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
     return _update(tasks, changes)
 
 
-def _update(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
-    return (_move if "queue_name" in changes else QuerySet.update)(tasks, **changes)
+def _update(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
+    if "queue_name" in changes:
+        return _change_queue(tasks, changes)
+    return QuerySet.update(tasks, **changes)
 
 
 @transactional
-def _change_arguments(tasks: "QuerySet[Task]", changes: Mapping[str, Any]) -> int:
-    """A task whose arguments change starts afresh, as its work so far was for the old ones."""
+def _change_arguments(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
+    """Update tasks, and drop the checkpoints and progress of those that get other arguments."""
     count = 0
     for ids in batches(sorted(set(tasks.values_list("pk", flat=True)))):
         rows = transitions.lock(ids, wait=True)
@@ -144,45 +146,41 @@ def _forget_work(rows: list[Locked]) -> None:
             raise ValueError(
                 f"Task {row.id} is running, so its arguments cannot change. Cancel it first."
             )
-        if (terms := StoredOptions.decode(row.terms)).has_checkpoint:
-            transitions.update([row.id], terms=replace(terms, has_checkpoint=False).encode())
+        if (stored := row.options).has_checkpoint:
+            transitions.update([row.id], terms=replace(stored, has_checkpoint=False).encode())
     for own in (Checkpoint.objects.all(), Progress.objects.all()):
         deleting.where_in(own, "task_id", [row.id for row in rows])
 
 
 @transactional
-def _move(tasks: "QuerySet[Task]", /, **changes: Any) -> int:
-    # Admission has passed over those in a paused queue, and would not come back for them.
-    limits.nudge_held(pk__in=tasks.values("pk"))
+def _change_queue(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
+    # Admission has skipped those in a paused queue, and would not come back for them.
+    limits.request_for_blocked(pk__in=tasks.values("pk"))
     return QuerySet.update(tasks, **changes)
 
 
-def _retry(rows: list[Locked], **changes: Any) -> int:
+def _retry(rows: list[Locked], **changes: object) -> int:
     if not rows:
         return 0
     changes |= {"failures": 0, "crashes": 0}
     changes |= dict.fromkeys(["expires_at", "finished_at", "prune_at", "unknown_since"])
-    # Suspicion from earlier crashes is forgotten.
-    if trusted := [row.id for row in rows if row.crashes and not _is_never_prefetched(row)]:
+    # A task that was kept from being prefetched only by its crashes may be prefetched again.
+    crashed = [row for row in rows if row.crashes and row.limit_key is None]
+    if trusted := [row.id for row in crashed if not row.options.fail_on_crash]:
         transitions.update(trusted, never_prefetch=False)
-    # A task that was cancelled before its time still waits for that time.
-    early = {row.id for row in rows if row.due_in > 0 and not row.attempts}
     dependants = dependencies.reopen([row.id for row in rows])
-    if dependants:
-        transitions.update(dependants - early, run_after=Now())
-        transitions.await_parents(dependants, **changes)
-    free = [row for row in rows if row.id not in dependants]
-    transitions.send_on([row for row in free if row.id in early], later=True, **changes)
-    transitions.send_on([row for row in free if row.id not in early], run_after=Now(), **changes)
+    groups = defaultdict(list)
+    for row in rows:
+        # A task that was cancelled before its time still waits for that time.
+        groups[row.due_in <= 0 or row.attempts > 0, row.id in dependants].append(row)
+    for (is_due, has_parents), group in groups.items():
+        start = {"run_after": Now()} if is_due else {}
+        transitions.advance(group, is_due=is_due, has_parents=has_parents, **start, **changes)
     return len(rows)
 
 
-def _is_never_prefetched(row: Locked) -> bool:
-    return row.limit_key is not None or StoredOptions.decode(row.terms).fail_on_crash
-
-
 def _in_batches(
-    tasks: "QuerySet[Task]",
+    tasks: QuerySet[Task],
     statuses: tuple[Status, ...],
     change: Callable[[list[Locked]], int],
     on_batch: OnBatch | None,
@@ -201,7 +199,7 @@ def _in_batches(
     return total
 
 
-def _id_batches(tasks: "QuerySet[Task]", statuses: tuple[Status, ...]) -> Iterator[list[int]]:
+def _id_batches(tasks: QuerySet[Task], statuses: tuple[Status, ...]) -> Iterator[list[int]]:
     """Read all ids first, so that a task that comes back meanwhile is not changed twice."""
     tasks = tasks.using(queue_alias())
     if not tasks.query.is_sliced:

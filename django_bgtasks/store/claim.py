@@ -1,36 +1,34 @@
-"""Taking ready tasks. Each claim has a token, which every later write checks."""
+"""Claims ready tasks in batches. Each claim has a random token, which every later write checks."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import starmap, takewhile
 from secrets import randbits
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
-from django.db.models import F
 
 from django_bgtasks.conf import settings
-from django_bgtasks.db import clock
-from django_bgtasks.db.alias import queue_connection
-from django_bgtasks.db.fields import Now
+from django_bgtasks.db import postgres_batches, queue_dialect
+from django_bgtasks.db.dialect import Dialect
+from django_bgtasks.db.postgres_batches import ClaimSQL
 from django_bgtasks.db.sql import (
     batches,
     distinct_sql,
+    execute,
     fetch,
     fetch_by_index,
     for_update,
     id_list,
     tasks_by,
 )
-from django_bgtasks.db.transactions import locking, transactional
-from django_bgtasks.models import Task
-from django_bgtasks.status import Status
-from django_bgtasks.store import postgres, transitions
+from django_bgtasks.db.transactions import transactional
 from django_bgtasks.store.attempt import ISOLATE_AFTER, Attempt, Claim
-from django_bgtasks.store.blocking import limits
+from django_bgtasks.store.blocking import limits, unique
 
+# A task's place in its queue: its `claim_order`, then its id.
 Position = tuple[int, int]
 
 LARGEST_CLAIM_BYTES = 8 * 2**20
@@ -41,6 +39,8 @@ _SUSPECTS_WITHIN = 10_000
 
 
 class Candidate(msgspec.Struct, gc=False):
+    """A ready task that a claim has locked, and may take or leave."""
+
     id: int
     name: str
     never_prefetch: bool
@@ -50,20 +50,25 @@ class Candidate(msgspec.Struct, gc=False):
 
 
 class Batch(NamedTuple):
+    """What a claim took."""
+
     attempts: list[Attempt]
-    # Whether tasks that are never prefetched are at the head of the queue.
+    # Whether it met a task that is never prefetched, which only a claim with `choose` can take.
     needs_care: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What a worker asks of one claim."""
+
     queue_name: str
     limit: int
     # The claim ends with the task that reaches this many bytes, so one of any size can be taken.
     byte_limit: int = LARGEST_CLAIM_BYTES
     # Without a live heartbeat a worker gets nothing. None is for a test, which has no heartbeat.
     worker_id: int | None = None
-    # Resume from here, so as not to walk the dead index entries that an old snapshot keeps.
+    # Where the last claim ended. Resuming there skips the dead index entries that an old snapshot
+    # keeps. If more urgent work is waiting this finds nothing, so the caller starts from the top.
     after: Position | None = None
     only_id: int | None = None
     # A suspect is a task that has been in so many crashes that it must run alone.
@@ -79,32 +84,31 @@ class Request:
 
 
 def claim(request: Request) -> Batch:
-    """Claim tasks by priority, then id, passing over those that are locked."""
+    """Claim tasks by priority and then id, skipping those that are locked."""
     now = monotonic()
-    held = Claim(randbits(63), request.queue_name, now, now + request.start_margin)
-    vendor = queue_connection().vendor
+    new_claim = Claim(randbits(63), request.queue_name, now, now + request.start_margin)
+    dialect = queue_dialect()
+    rules = ClaimSQL(_conditions(request, dialect), *_columns_sql(dialect))
     params = {
         "queue_name": request.queue_name,
         "limit": request.limit,
         "byte_limit": request.byte_limit,
-        "near": request.suspects_near,
         "worker_id": request.worker_id,
-        "only_id": request.only_id,
-        "token": held.token,
-        "dead_after": -settings.DEAD_AFTER,
-        **dict(zip(("after_order", "after_id"), request.after or (), strict=False)),
+        "token": new_claim.token,
     }
-    where = _conditions(request, vendor)
-    if vendor == "postgresql" and request.choose is None:
-        rows, needs_care = postgres.claim(
-            where, _attempt_columns(vendor), _size_sql(vendor), params, gives_way=request.gives_way
-        )
-    else:
-        ids, needs_care = _claim_chosen(request, where, params)
-        # Read after the commit, which on SQLite frees the one lock for the recorder.
-        rows = _read_attempts(ids, held.token) if ids else []
+    claimed = None
+    if dialect.has_batch_statements and request.choose is None:
+        claimed = postgres_batches.claim(rules, params, expects_all=request.after is not None)
+    if claimed is None:
+        ids, met_never_prefetch = _claim_in_steps(request, rules, params)
+        # Read after the commit, which on SQLite frees the one write lock sooner.
+        sql = f"""
+            SELECT {", ".join(rules.columns)} FROM {tasks_by("PRIMARY")}
+            WHERE id IN ({id_list(ids)}) AND claim = %(token)s"""
+        claimed = fetch(sql, params) if ids else [], met_never_prefetch
+    rows, met_never_prefetch = claimed
     rows.sort()
-    return Batch([Attempt(held, *row) for row in rows], needs_care)
+    return Batch(list(starmap(partial(Attempt, new_claim), rows)), met_never_prefetch)
 
 
 def ready_queues() -> dict[str, bool]:
@@ -118,17 +122,17 @@ def ready_queues() -> dict[str, bool]:
 
 def standing(attempts: Collection[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
     """Return the attempts that were asked to cancel, and those whose claim is gone."""
-    sql = "SELECT id, claim, cancel_requested FROM bgtasks_task WHERE id IN ({})"
-    rows = {
-        row[:2]: row[2] for row in fetch(sql.format(id_list(attempt.id for attempt in attempts)))
-    }
+    ids = id_list(attempt.id for attempt in attempts)
+    rows = fetch(f"SELECT id, claim, cancel_requested FROM bgtasks_task WHERE id IN ({ids})")
+    must_cancel = {(task_id, token): requested for task_id, token, requested in rows}
     return (
-        [attempt for attempt in attempts if rows.get((attempt.id, attempt.claim.token))],
-        [attempt for attempt in attempts if (attempt.id, attempt.claim.token) not in rows],
+        [attempt for attempt in attempts if must_cancel.get((attempt.id, attempt.claim.token))],
+        [attempt for attempt in attempts if (attempt.id, attempt.claim.token) not in must_cancel],
     )
 
 
-def _conditions(request: Request, vendor: str) -> str:
+def _conditions(request: Request, dialect: Dialect) -> str:
+    """Return the SQL for which tasks a claim may take."""
     ready = "status = 'ready' AND queue_name = %(queue_name)s"
     conditions = [
         ready,
@@ -137,96 +141,76 @@ def _conditions(request: Request, vendor: str) -> str:
     if request.worker_id is not None:
         conditions.append(f"""EXISTS (
             SELECT 1 FROM bgtasks_worker
-            WHERE id = %(worker_id)s AND heartbeat_at > {clock.now_sql(vendor, "%(dead_after)s")}
+            WHERE id = %(worker_id)s AND heartbeat_at > {dialect.now_sql(f"{-settings.DEAD_AFTER}")}
         )""")
     if request.only_id is not None:
-        conditions.append("id = %(only_id)s")
+        conditions.append(f"id = {request.only_id:d}")
     if request.skips_suspects:
         conditions.append(f"crashes < {ISOLATE_AFTER}")
-    if request.suspects_near is not None:
-        conditions.append(f"""crashes >= {ISOLATE_AFTER} AND id < %(near)s + {_SUSPECTS_WITHIN}
-            AND claim_order = (SELECT claim_order FROM bgtasks_task WHERE id = %(near)s)""")
-    if request.after is not None and vendor == "postgresql":
-        # With more urgent work waiting this finds nothing, and the caller starts from the top.
-        conditions.append(f"""(claim_order, id) > (%(after_order)s, %(after_id)s) AND (
-            SELECT id FROM bgtasks_task WHERE {ready} AND claim_order < %(after_order)s
+    if (near := request.suspects_near) is not None:
+        conditions.append(f"""crashes >= {ISOLATE_AFTER} AND id < {near + _SUSPECTS_WITHIN:d}
+            AND claim_order = (SELECT claim_order FROM bgtasks_task WHERE id = {near:d})""")
+    if request.after is not None and dialect.seeks_by_row_comparison:
+        last_order, last_id = request.after
+        conditions.append(f"""(claim_order, id) > ({last_order:d}, {last_id:d}) AND (
+            SELECT id FROM bgtasks_task WHERE {ready} AND claim_order < {last_order:d}
             ORDER BY claim_order, id LIMIT 1
         ) IS NULL""")
+    if request.gives_way and dialect.has_batch_statements:
+        conditions.append(postgres_batches.not_crowded_sql(request.queue_name))
     return " AND ".join(conditions)
 
 
 @cache
-def _attempt_columns(vendor: str) -> list[str]:
-    """The fields of `Attempt` after its claim."""
-    times = [clock.until_sql(vendor, column) for column in ("run_after", "expires_at")]
+def _columns_sql(dialect: Dialect) -> tuple[str, str, list[str]]:
+    """Return the SQL for what a claim sets, for a task's bytes, and for an `Attempt`'s fields."""
+    # Clearing the unique key lets an equal call be enqueued from now on, even if this one retries.
+    assignments = f"""
+        status = 'running', claim = %(token)s, worker_id = %(worker_id)s, unique_key = NULL,
+        attempts = attempts + 1, started_at = {dialect.now_sql()}"""
+    size = f"{dialect.byte_length_sql('payload')} + coalesce({dialect.byte_length_sql('terms')}, 0)"
     stored = ["claim_order", "id", "name", "payload", "terms", "attempts", "failures"]
-    return [*stored, *times, _size_sql(vendor)]
-
-
-def _size_sql(vendor: str) -> str:
-    """The bytes that a worker gets with a task. PostgreSQL knows them without reading the text."""
-    length = "length(CAST({} AS BLOB))" if vendor == "sqlite" else "octet_length({})"
-    return f"{length.format('payload')} + coalesce({length.format('terms')}, 0)"
+    return assignments, size, [*stored, *map(dialect.until_sql, ("run_after", "expires_at")), size]
 
 
 @transactional
-def _claim_chosen(request: Request, where: str, params: dict[str, Any]) -> tuple[list[int], bool]:
-    db = queue_connection()
-    head = _lock_head(where, params)
-    needs_care = any(candidate.never_prefetch for candidate in head)
-    if db.vendor == "mysql":
-        head = _without_contested_keys(head)
+def _claim_in_steps(
+    request: Request, rules: ClaimSQL, params: Mapping[str, object]
+) -> tuple[list[int], bool]:
+    """Lock the head of the queue, choose from it, and mark those running. Any database can."""
+    head = _lock_head(rules.where, params)
     chosen = (request.choose or _prefetchable)(head)
     if len(chosen) > 1:
-        chosen = list(_within(request.byte_limit, chosen))
-    if not chosen:
-        return [], needs_care
-    ids = [candidate.id for candidate in chosen]
-    transitions.update(
-        ids,
-        status=Status.RUNNING,
-        claim=params["token"],
-        worker_id=request.worker_id,
-        unique_key=None,
-        attempts=F("attempts") + 1,
-        started_at=Now(),
-    )
-    limits.log_starts([each.id for each in chosen if each.limit_key], request.start_margin)
-    return ids, needs_care
+        chosen = list(_within(request.byte_limit, chosen, rules.size))
+    if ids := [task.id for task in chosen]:
+        execute(f"UPDATE bgtasks_task SET {rules.assignments} WHERE id IN ({id_list(ids)})", params)
+        limits.log_starts([task.id for task in chosen if task.limit_key], request.start_margin)
+    return ids, any(task.never_prefetch for task in head)
 
 
-def _within(byte_limit: int, chosen: list[Candidate]) -> Iterator[Candidate]:
-    """Yield tasks up to and including the one that reaches `byte_limit`."""
-    select = f"SELECT id, {_size_sql(queue_connection().vendor)} FROM {tasks_by('PRIMARY')}"
-    for batch in batches(chosen, _MEASURED_AT_ONCE):
-        sizes = dict(fetch(f"{select} WHERE id IN ({id_list(each.id for each in batch)})"))
-        for candidate in batch:
-            yield candidate
-            byte_limit -= sizes[candidate.id]
-            if byte_limit <= 0:
-                return
-
-
-def _read_attempts(ids: list[int], token: int) -> list[Any]:
-    columns = ", ".join(_attempt_columns(queue_connection().vendor))
-    mine = f"id IN ({id_list(ids)}) AND claim = %s"
-    return fetch(f"SELECT {columns} FROM {tasks_by('PRIMARY')} WHERE {mine}", [token])
-
-
-def _lock_head(where: str, params: dict[str, Any]) -> list[Candidate]:
-    sql = f"""
-        SELECT {", ".join(Candidate.__struct_fields__)} FROM {tasks_by("bgtasks_ready")}
-        WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s {for_update(skip_locked=True)}"""
-    return list(starmap(Candidate, fetch(sql, params)))
+def _lock_head(where: str, params: Mapping[str, object]) -> list[Candidate]:
+    """Lock the first tasks that qualify. One whose unique key is locked counts as locked itself."""
+    while True:
+        sql = f"""
+            SELECT {", ".join(Candidate.__struct_fields__)} FROM {tasks_by("bgtasks_ready")}
+            WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s {for_update(skip_locked=True)}"""
+        head = list(starmap(Candidate, fetch(sql, params)))
+        if not (skipped := unique.with_locked_keys([task.id for task in head if task.unique_key])):
+            return head
+        where += f" AND id NOT IN ({id_list(skipped)})"
 
 
 def _prefetchable(head: list[Candidate]) -> list[Candidate]:
-    return list(takewhile(lambda candidate: not candidate.never_prefetch, head))
+    return list(takewhile(lambda task: not task.never_prefetch, head))
 
 
-def _without_contested_keys(head: list[Candidate]) -> list[Candidate]:
-    """An enqueue on MySQL locks the key and then the row. Waiting for the key would deadlock."""
-    if not (keys := [candidate.unique_key for candidate in head if candidate.unique_key]):
-        return head
-    free = set(locking(Task.rows.filter(unique_key__in=keys)).values_list("id", flat=True))
-    return [candidate for candidate in head if not candidate.unique_key or candidate.id in free]
+def _within(byte_limit: int, tasks: list[Candidate], size_sql: str) -> Iterator[Candidate]:
+    """Yield tasks up to and including the one that reaches `byte_limit`."""
+    select = f"SELECT id, {size_sql} FROM {tasks_by('PRIMARY')}"
+    for batch in batches(tasks, _MEASURED_AT_ONCE):
+        sizes = dict(fetch(f"{select} WHERE id IN ({id_list(task.id for task in batch)})"))
+        for task in batch:
+            yield task
+            byte_limit -= sizes[task.id]
+            if byte_limit <= 0:
+                return

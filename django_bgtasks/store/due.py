@@ -1,8 +1,6 @@
-"""Changes that the passing of time brings: a wait ends, or a task expires."""
+"""Makes the changes that time brings: a scheduled task becomes due, or a waiting task expires."""
 
-from django_bgtasks.db.fields import Now
 from django_bgtasks.db.transactions import transactional
-from django_bgtasks.models import Task
 from django_bgtasks.status import Status
 from django_bgtasks.store import transitions
 from django_bgtasks.store.blocking import unique
@@ -11,20 +9,19 @@ from django_bgtasks.store.complete import EXPIRED
 
 @transactional
 def release_due() -> int:
-    """Send on a batch of the scheduled tasks whose time has come. Return how many."""
-    due = Task.rows.filter(status=Status.SCHEDULED, run_after__lte=Now())
-    rows = transitions.lock_first(due.order_by("run_after"))
-    transitions.send_on(rows)
-    return len(rows)
+    """Advance a batch of the scheduled tasks whose time has come. Return how many."""
+    tasks = transitions.lock_overdue("run_after", "status = 'scheduled'", index="bgtasks_scheduled")
+    transitions.advance(tasks, is_due=True)
+    return len(tasks)
 
 
 @transactional
 def cancel_expired() -> int:
     """Cancel a batch of the tasks that have waited past their expiry. Return how many."""
-    expired = Task.rows.filter(expires_at__lte=Now(), finished_at=None, claim=None)
-    rows = transitions.lock_first(expired.order_by("expires_at"))
-    contested = unique.with_locked_keys([row.id for row in rows])
-    rows = [row for row in rows if row.id not in contested]
-    transitions.add_errors({row.id: EXPIRED for row in rows})
-    transitions.end(rows, Status.CANCELLED)
-    return len(rows)
+    is_pending = "finished_at IS NULL AND claim IS NULL"
+    tasks = transitions.lock_overdue("expires_at", is_pending, index="bgtasks_expiring")
+    skipped = unique.with_locked_keys([task.id for task in tasks])
+    tasks = [task for task in tasks if task.id not in skipped]
+    transitions.add_errors({task.id: EXPIRED for task in tasks})
+    transitions.end(tasks, Status.CANCELLED)
+    return len(tasks)

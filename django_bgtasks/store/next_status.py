@@ -1,6 +1,8 @@
 """Decides which status a task gets next. Nothing here touches the database."""
 
+from django_bgtasks.conf import settings
 from django_bgtasks.status import Status, WaitingFor
+from django_bgtasks.store.attempt import ISOLATE_AFTER, Outcome, Verdict
 
 
 def before_start(
@@ -17,3 +19,37 @@ def before_start(
     if is_limited:
         return Status.WAITING, WaitingFor.LIMIT
     return Status.READY, None
+
+
+def after_attempt(
+    outcome: Outcome,
+    *,
+    cancel_requested: bool,
+    fail_on_crash: bool,
+    earlier_crashes: int,
+    seconds_unknown: float,
+) -> Status:
+    """Return the status that an attempt's outcome leads to.
+
+    The worker has already chosen between a retry and a failure, from the task's retry options.
+    A task that this makes ready still has to pass its limits: see `before_start`.
+    """
+    match outcome.verdict:
+        case Verdict.SUCCEEDED:
+            return Status.SUCCEEDED
+        case _ if cancel_requested:
+            return Status.CANCELLED
+        case Verdict.EXPIRED:
+            return Status.CANCELLED
+        case Verdict.FAILED:
+            return Status.FAILED
+        case Verdict.INTERRUPTED | Verdict.CRASHED if fail_on_crash:
+            return Status.FAILED
+        case Verdict.CRASHED if earlier_crashes >= ISOLATE_AFTER:
+            return Status.FAILED
+        case Verdict.UNKNOWN:
+            # This worker has no task of that name, but one with newer code may have.
+            return Status.FAILED if seconds_unknown >= settings.UNKNOWN_AFTER else Status.SCHEDULED
+        case _:
+            # A retry, a snooze, or an attempt that was cut short or never began.
+            return Status.SCHEDULED if outcome.delay else Status.READY

@@ -1,4 +1,4 @@
-"""Pausing and resuming queues."""
+"""Pauses and resumes queues. Every claim checks that its queue is not paused."""
 
 from django_bgtasks import options
 from django_bgtasks.db import notify
@@ -11,7 +11,7 @@ from django_bgtasks.store.blocking import limits
 
 
 def set_paused(name: str, paused: bool) -> bool:
-    """Return whether that changed anything. Every claim checks the switch."""
+    """Pause or resume a queue. Return whether that changed anything."""
     name = options.queue_name(name, "The queue's name")
     changed = _pause(name) if paused else _resume(name)
     notify.wake([notify.ANY_QUEUE])
@@ -23,19 +23,20 @@ def _pause(name: str) -> bool:
     changed = Queue.objects.filter(name=name, paused=False).update(paused=True)
     admitted = Task.rows.filter(queue_name=name, status=Status.READY, limit_key__isnull=False)
     for ids in batches(admitted.values_list("pk", flat=True)):
-        _give_up_slots(ids)
+        _free_slots(ids)
     return bool(changed)
 
 
 @transactional
-def _give_up_slots(ids: list[int]) -> None:
-    """Hold admitted tasks again, so that tasks of other queues can have their slots."""
-    transitions.send_on([row for row in transitions.lock(ids) if row.status == Status.READY])
+def _free_slots(ids: list[int]) -> None:
+    """Block admitted tasks again, so that tasks of other queues can have their slots."""
+    ready = [task for task in transitions.lock(ids) if task.status == Status.READY]
+    transitions.advance(ready, is_due=True)
 
 
 @transactional
 def _resume(name: str) -> bool:
     changed = Queue.objects.filter(name=name, paused=True).update(paused=False)
     if changed:
-        limits.nudge_held(queue_name=name)
+        limits.request_for_blocked(queue_name=name)
     return bool(changed)

@@ -1,22 +1,22 @@
-"""Letting time pass at once, for tests."""
+"""Skips the waits of scheduled and rate-limited tasks, so that a test need not sleep."""
 
 from django.db.models import QuerySet
 
 from django_bgtasks.conf import settings
 from django_bgtasks.db.fields import Now, SecondsUntil
 from django_bgtasks.db.transactions import transactional
-from django_bgtasks.models import LimitNudge, LimitStart, Task
+from django_bgtasks.models import AdmissionRequest, LimitStart, Task
 from django_bgtasks.status import Status
 
-# Past the due time by more than SQLite's clock rounds off.
+# Seconds to jump past the due time, as SQLite's clock rounds to milliseconds.
 _MARGIN = 0.002
 
 
 @transactional
-def skip_next_wait(unfinished: "QuerySet[Task]") -> bool:
-    """Forget the starts that rates count, or move on to the next due time. False if neither."""
+def skip_next_wait(unfinished: QuerySet[Task]) -> bool:
+    """Reset the rates, or else jump to the next due time. Return False if nothing is waiting."""
     if LimitStart.objects.all().delete()[0]:
-        LimitNudge.objects.update(due_at=Now())
+        AdmissionRequest.objects.update(due_at=Now())
         return True
     scheduled = unfinished.filter(status=Status.SCHEDULED).order_by("run_after")
     if (seconds := scheduled.values_list(SecondsUntil("run_after"), flat=True).first()) is None:

@@ -1,34 +1,35 @@
-"""The moves that all status changes are made of: have a task wait, send it on, and end it.
+"""Locks tasks and writes their status changes: `advance` towards running, and `end`.
 
-They take rows that the caller has locked, inside the caller's transaction.
+Each change also sets off what follows from it, for dependants, limits and failure hooks.
+Call these inside a transaction, with tasks that `lock` returned in it.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from django.db.models import CharField, F, QuerySet
+from django.db.models import CharField, TextField
+from django.db.models.expressions import RawSQL
 
 from django_bgtasks import codec
-from django_bgtasks.db import notify
-from django_bgtasks.db.alias import queue_alias, queue_connection
-from django_bgtasks.db.clock import until_sql
-from django_bgtasks.db.fields import Now, SecondsUntil
-from django_bgtasks.db.sql import among, by_id, fetch, for_update, id_list, tasks_by
-from django_bgtasks.db.transactions import BATCH, locking
-from django_bgtasks.models import Dependency, Task, TaskError
-from django_bgtasks.status import DependencyState, Status, WaitingFor
-from django_bgtasks.store import enqueue
+from django_bgtasks.db import notify, postgres_batches, queue_dialect
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.fields import Now
+from django_bgtasks.db.sql import among, by_id, execute, fetch, for_update, id_list, tasks_by
+from django_bgtasks.db.transactions import BATCH
+from django_bgtasks.models import Task, TaskError
+from django_bgtasks.status import Status, WaitingFor
+from django_bgtasks.store import enqueue, next_status
 from django_bgtasks.store.attempt import Problem
-from django_bgtasks.store.blocking import limits
+from django_bgtasks.store.blocking import limits, rechecks
 from django_bgtasks.store.calls import Call, StoredOptions
 
-# An edge from this task, which does not exist, is a reminder to check its parent's other edges.
-NO_TASK = -1
+# The tasks for whose success `end` would do no more than set the columns.
+_NOTHING_FOLLOWS = "NOT has_dependants AND limit_key IS NULL"
 
 
 class Locked(NamedTuple):
-    """What a status change needs to know of a task."""
+    """A task that this transaction has locked, with the columns that status changes read."""
 
     id: int
     status: str
@@ -43,94 +44,136 @@ class Locked(NamedTuple):
     crashes: int
     cancel_requested: bool
     has_dependants: bool
+    # Seconds from now to `run_after` and to `unknown_since`. They are negative once passed.
     due_in: float
     unknown_in: float | None
 
+    @property
+    def options(self) -> StoredOptions:
+        return StoredOptions.decode(self.terms)
+
 
 def lock(ids: Collection[int], *, wait: bool = False) -> list[Locked]:
-    """Lock tasks and read them. Unless told to `wait`, pass over what others hold."""
-    if not ids:
-        return []
-    vendor = queue_connection().vendor
-    times = [until_sql(vendor, column) for column in ("run_after", "unknown_since")]
-    # One order for all who wait, so that they cannot deadlock.
+    """Lock and read tasks. Unless told to `wait`, skip those that are locked already."""
+    # Transactions that all lock in the same order cannot deadlock.
+    return _lock("PRIMARY", f"id IN ({id_list(ids)}) ORDER BY id", wait) if ids else []
+
+
+def lock_overdue(column: str, condition: str, *, index: str) -> list[Locked]:
+    """Lock and read a batch of the matching tasks whose time in `column` has come, oldest first."""
+    is_overdue = f"{column} <= {queue_dialect().now_sql()}"
+    return _lock(index, f"{condition} AND {is_overdue} ORDER BY {column} LIMIT {BATCH}", wait=False)
+
+
+def _lock(index: str, where: str, wait: bool) -> list[Locked]:
+    times = map(queue_dialect().until_sql, ("run_after", "unknown_since"))
     sql = f"""
-        SELECT {", ".join([*Locked._fields[:-2], *times])} FROM {tasks_by("PRIMARY")}
-        WHERE id IN ({id_list(ids)}) ORDER BY id {for_update(skip_locked=not wait)}"""
+        SELECT {", ".join([*Locked._fields[:-2], *times])} FROM {tasks_by(index)}
+        WHERE {where} {for_update(skip_locked=not wait)}"""
     return list(map(Locked._make, fetch(sql)))
 
 
-def lock_first(tasks: "QuerySet[Task]") -> list[Locked]:
-    """Lock and read the first batch of `tasks` that nobody else holds."""
-    times = map(SecondsUntil, ("run_after", "unknown_since"))
-    return list(map(Locked._make, locking(tasks).values_list(*Locked._fields[:-2], *times)[:BATCH]))
-
-
-def send_on(rows: Collection[Locked], *, later: bool = False, **changes: Any) -> None:
-    """Move tasks that wait for no other task to their next stop: a time, a limit or a worker."""
-    stops: dict[tuple[Status, WaitingFor | None], list[int]] = defaultdict(list)
-    topics = set()
-    for row in rows:
-        if later:
-            stops[Status.SCHEDULED, None].append(row.id)
-            topics.add(notify.HOUSEKEEPING)
-        elif row.limit_key is not None:
-            stops[Status.WAITING, WaitingFor.LIMIT].append(row.id)
-        else:
-            stops[Status.READY, None].append(row.id)
-            topics.add(row.queue_name)
-    for (status, waiting_for), ids in stops.items():
-        update(ids, status=status, waiting_for=waiting_for, claim=None, worker_id=None, **changes)
-    _nudge_limits(rows)
-    notify.wake(topics)
-
-
-def await_parents(ids: Collection[int], **changes: Any) -> None:
-    """Have tasks wait for those that they depend on."""
-    update(ids, status=Status.WAITING, waiting_for=WaitingFor.TASKS, **changes)
-    notify.wake([notify.HOUSEKEEPING])
-
-
-def end(rows: Collection[Locked], status: Status, **changes: Any) -> None:
-    """End tasks, and set off all that follows from that."""
-    if not rows:
-        return
-    mark_ended((row.id for row in rows), status, **changes)
-    _nudge_limits(rows)
-    if parent_ids := [row.id for row in rows if row.has_dependants]:
-        recheck_later(recheck_dependants(parent_ids))
-        notify.wake([notify.HOUSEKEEPING])
-    if status == Status.FAILED:
-        _enqueue_failure_hooks(rows)
-
-
-def mark_ended(ids: Iterable[int], status: Status, **changes: Any) -> None:
-    """All there is to `end` for a success that has no limit and no dependant."""
-    update(
-        ids,
-        status=status,
-        waiting_for=None,
-        claim=None,
-        cancel_requested=False,
-        unique_key=None,
-        finished_at=Now(),
-        prune_at=None if status == Status.FAILED else Now(F("keep")),
-        **changes,
-    )
-
-
-def update(ids: Iterable[int], **changes: Any) -> None:
+def update(ids: Iterable[int], **changes: object) -> None:
+    """Set columns of tasks, with no checks."""
     Task.rows.filter(pk__in=among(ids)).update(**changes)
 
 
+def advance(
+    tasks: Collection[Locked], *, is_due: bool, has_parents: bool = False, **changes: object
+) -> None:
+    """Put tasks in line to run, with the status that `next_status.before_start` gives each."""
+    groups: dict[tuple[Status, WaitingFor | None], list[int]] = defaultdict(list)
+    topics = set()
+    for task in tasks:
+        status, waiting_for = next_status.before_start(
+            has_parents=has_parents, is_due=is_due, is_limited=task.limit_key is not None
+        )
+        groups[status, waiting_for].append(task.id)
+        topics.add(task.queue_name if status == Status.READY else notify.HOUSEKEEPING)
+    for (status, waiting_for), ids in groups.items():
+        update(ids, status=status, waiting_for=waiting_for, claim=None, worker_id=None, **changes)
+    _request_admission(tasks)
+    notify.wake(topics)
+
+
+def admit(ids: Collection[int]) -> dict[int, str]:
+    """Make ready those of the tasks that a limit blocks and nobody has locked.
+
+    Return the queue of each, by id.
+    """
+    queues = {
+        task.id: task.queue_name for task in lock(ids) if task.waiting_for == WaitingFor.LIMIT
+    }
+    if queues:
+        # The ORM would add its own time to the gap between any two tasks that share a slot.
+        execute(f"""
+            UPDATE bgtasks_task
+            SET status = 'ready', waiting_for = NULL, run_after = {queue_dialect().now_sql()}
+            WHERE id IN ({id_list(queues)})""")
+    return queues
+
+
+def end(tasks: Collection[Locked], status: Status, **changes: object) -> None:
+    """Give tasks a final status, free their slots, and tell their dependants and failure hooks."""
+    if not tasks:
+        return
+    _mark_ended([task.id for task in tasks], status, **changes)
+    _request_admission(tasks)
+    rechecks.request([task.id for task in tasks if task.has_dependants])
+    if status == Status.FAILED:
+        _enqueue_failure_hooks(tasks)
+
+
+def succeed_in_bulk(
+    tokens: Mapping[int, int], results: Mapping[int, str], *, wait: bool
+) -> list[int]:
+    """Do what `end` would for the successes that nothing follows from, without reading them.
+
+    `tokens` has the claim's token for each task's id. Return the ids that were ended.
+    With batch statements, this needs no transaction.
+    """
+    if queue_dialect().has_batch_statements:
+        columns = _final_columns(Status.SUCCEEDED)
+        assignments = ", ".join([f"{name} = {sql or 'NULL'}" for name, sql in columns.items()])
+        return postgres_batches.finish(assignments, _NOTHING_FOLLOWS, tokens, results, wait=wait)
+    rows = fetch(f"""
+        SELECT id, claim FROM {tasks_by("PRIMARY")}
+        WHERE id IN ({id_list(tokens)}) AND {_NOTHING_FOLLOWS} {for_update(skip_locked=not wait)}
+    """)
+    if ids := [task_id for task_id, token in rows if token == tokens[task_id]]:
+        result = by_id({task_id: results.get(task_id) for task_id in ids}, TextField())
+        _mark_ended(ids, Status.SUCCEEDED, encoded_result=result)
+    return ids
+
+
+def _final_columns(status: Status) -> dict[str, str | None]:
+    """Return the SQL for each column that is set when a task ends. None stands for NULL."""
+    now_sql = queue_dialect().now_sql
+    return {
+        "status": f"'{status.value}'",
+        "waiting_for": None,
+        "claim": None,
+        "cancel_requested": "false",
+        "unique_key": None,
+        "finished_at": now_sql(),
+        # A failed task is kept for someone to look at, or until `KEEP_FAILED` has passed.
+        "prune_at": None if status == Status.FAILED else now_sql("keep"),
+    }
+
+
+def _mark_ended(ids: list[int], status: Status, **changes: object) -> None:
+    columns = {name: sql and RawSQL(sql, ()) for name, sql in _final_columns(status).items()}
+    update(ids, **columns, **changes)
+
+
 def add_errors(problems: Mapping[int, Problem]) -> None:
-    """Add to the history of each task."""
+    """Add an error to the history of each task, by id."""
     if not problems:
         return
     tasks = Task.rows.filter(pk__in=among(problems))
-    error = TaskError
+    rows = tasks.values_list("id", "status", "attempts", "started_at", Now())
     TaskError.objects.bulk_create(
-        error(
+        TaskError(
             task_id=task_id,
             attempt=attempts,
             type=problems[task_id].type,
@@ -139,45 +182,24 @@ def add_errors(problems: Mapping[int, Problem]) -> None:
             started_at=started_at if status == Status.RUNNING else None,
             created_at=now,
         )
-        for task_id, status, attempts, started_at, now in tasks.values_list(
-            "id", "status", "attempts", "started_at", Now()
-        )
+        for task_id, status, attempts, started_at, now in rows
     )
     types = {task_id: problem.type for task_id, problem in problems.items()}
     tasks.update(error_type=by_id(types, CharField()))
 
 
-def recheck_dependants(parent_ids: Collection[int]) -> set[int]:
-    """Have the pending edges to these tasks checked. Return the tasks that have a locked one."""
-    edges = Dependency.objects.all()
-    pending = edges.filter(parent_id__in=among(parent_ids), state=DependencyState.PENDING)
-    if free := list(locking(pending).values_list("pk", flat=True)):
-        edges.filter(pk__in=among(free)).update(state=DependencyState.UNCHECKED)
-    return set(pending.values_list("parent_id", flat=True).distinct())
+def _request_admission(tasks: Collection[Locked]) -> None:
+    limits.request_admission({task.limit_key: task.name for task in tasks if task.limit_key})
 
 
-def recheck_later(parent_ids: Collection[int]) -> None:
-    """Leave a reminder for each task, as whoever has locked an edge to it may yet roll back."""
-    edge = Dependency
-    Dependency.objects.bulk_create(edge(task_id=NO_TASK, parent_id=pk) for pk in parent_ids)
-
-
-def _nudge_limits(rows: Collection[Locked]) -> None:
-    limits.nudge({row.limit_key: row.name for row in rows if row.limit_key is not None})
-
-
-def _enqueue_failure_hooks(rows: Collection[Locked]) -> None:
-    hooks = []
-    for row in rows:
-        terms = StoredOptions.decode(row.terms)
-        if (options := terms.on_failure) is not None:
+def _enqueue_failure_hooks(tasks: Collection[Locked]) -> None:
+    calls = []
+    for task in tasks:
+        stored = task.options
+        if stored.on_failure is not None:
             # The hook runs for the same tenant, and in the same language, as the task.
-            options = options.with_captured(terms.captured)
-            hooks.append(Call(options, codec.encode_call((_reference(row.id),), {})))
-    if hooks:
-        enqueue.enqueue_many(hooks)
-
-
-def _reference(task_id: int) -> "Task":
-    task: Task = Task.from_db(queue_alias(), ["id"], [task_id])
-    return task
+            options = stored.on_failure.with_captured(stored.captured)
+            failed_task = Task.from_db(queue_alias(), ["id"], [task.id])
+            calls.append(Call(options, codec.encode_call((failed_task,), {})))
+    if calls:
+        enqueue.enqueue_many(calls)

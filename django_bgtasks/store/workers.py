@@ -1,7 +1,6 @@
-"""Heartbeats, and the return of tasks that no live worker holds."""
+"""Keeps each worker's row and heartbeat, and takes back the tasks of workers that have died."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 from django_bgtasks.conf import settings
 from django_bgtasks.db import deleting
@@ -15,18 +14,19 @@ from django_bgtasks.store.attempt import Outcome, Problem, Verdict
 from django_bgtasks.store.complete import Failure
 from django_bgtasks.store.transitions import Locked
 
-# Gives the outcome for one of a worker's running tasks.
+# Says which outcome to record for a task that is taken from its worker.
 Judge = Callable[[Locked], Outcome]
 
 
-def register(worker_id: int, details: Mapping[str, Any]) -> None:
+def register(worker_id: int, details: Mapping[str, object]) -> None:
+    """Insert a worker's row, with its first heartbeat."""
     row = WorkerProcess(id=worker_id, started_at=Now(), heartbeat_at=Now(), **details)
     # A conflict means that the reply to an earlier try was lost.
     WorkerProcess.objects.bulk_create([row], ignore_conflicts=True)
 
 
 def beat(worker_ids: Collection[int]) -> set[int]:
-    """Renew heartbeats. Return the workers that were given up for dead, and stay so."""
+    """Renew heartbeats. Return the workers whose rows were removed, as they seemed dead."""
     rows = WorkerProcess.objects.filter(pk__in=among(worker_ids))
     if rows.update(heartbeat_at=Now()) == len(worker_ids):
         return set()
@@ -45,7 +45,8 @@ def unregister(worker_id: int) -> None:
 def bury_silent(is_trusted: Callable[[], bool] = lambda: True) -> list[str]:
     """Remove the workers whose heartbeat is older than `DEAD_AFTER`. Return their names.
 
-    `is_trusted` is asked after the read, as an outage may be what the read had to wait for.
+    None is removed unless `is_trusted()`, since after an outage every heartbeat looks old. It is
+    called after the query, which may itself have waited out an outage.
     """
     silent = list(locking(WorkerProcess.objects.filter(heartbeat_at__lt=Now(-settings.DEAD_AFTER))))
     if not is_trusted():
@@ -55,15 +56,14 @@ def bury_silent(is_trusted: Callable[[], bool] = lambda: True) -> list[str]:
 
 
 def vanished() -> list[int]:
-    """Return the workers that hold running tasks but have no row."""
-    holders = distinct_sql("worker_id", "status = 'running' AND worker_id IS NOT NULL")
-    sql = (
-        f"SELECT value FROM ({holders}) AS held WHERE value NOT IN (SELECT id FROM bgtasks_worker)"
-    )
+    """Return the workers that have running tasks but no row."""
+    busy = distinct_sql("worker_id", "status = 'running' AND worker_id IS NOT NULL")
+    sql = f"SELECT value FROM ({busy}) AS busy WHERE value NOT IN (SELECT id FROM bgtasks_worker)"
     return [worker_id for (worker_id,) in fetch_by_index(sql)]
 
 
 def crashed(reason: str) -> Outcome:
+    """Return the outcome for a task whose worker has died."""
     problem = Problem(complete.CRASH, reason)
     return Outcome(Verdict.CRASHED, problem=problem, delay=settings.RECOVERY_DELAY)
 
@@ -74,10 +74,10 @@ def release(
     keep: Collection[tuple[int, int]] = (),
     failed: list[Failure] | None = None,
 ) -> tuple[int, list[Failure], bool]:
-    """Settle a worker's running tasks, other than those whose id and token are in `keep`.
+    """Take a worker's running tasks from it, except those whose id and token are in `keep`.
 
-    Return how many, those that this failed, and whether locked rows are left for another try.
-    A `failed` list is added to before each commit, so it outlasts a lost reply.
+    Return how many, the tasks that this failed, and whether locked rows are left for another try.
+    Failures are added to `failed` before each commit, so the caller has them even if this raises.
     """
     failed = [] if failed is None else failed
     running = Task.rows.filter(status=Status.RUNNING, worker_id=worker_id)
@@ -91,20 +91,16 @@ def release(
 
 @transactional
 def _release(claims: dict[int, int | None], judge: Judge, failed: list[Failure]) -> tuple[int, int]:
-    rows = transitions.lock(claims)
-    attempts = [(row, judge(row)) for row in rows if row.claim == claims[row.id]]
-    failed += complete.settle(attempts)
-    failed += [
-        (row, outcome.problem)
-        for row, outcome in attempts
-        if outcome.verdict == Verdict.FAILED and outcome.problem and not row.cancel_requested
-    ]
-    return len(attempts), len(claims) - len(rows)
+    """Return how many tasks were taken, and how many were skipped as locked."""
+    tasks = transitions.lock(claims)
+    outcomes = [(task, judge(task)) for task in tasks if task.claim == claims[task.id]]
+    failed += complete.settle(outcomes)
+    return len(outcomes), len(claims) - len(tasks)
 
 
 def committed(failures: Collection[Failure]) -> list[Failure]:
-    """Return each of these failures that is in its task's history, once."""
-    by_error = {(row.id, row.attempts, problem.type): (row, problem) for row, problem in failures}
-    errors = TaskError.objects.filter(task_id__in=among(row.id for row, _ in failures))
+    """Return those of the failures whose transaction did commit, without repeats."""
+    by_error = {(task.id, task.attempts, why.type): (task, why) for task, why in failures}
+    errors = TaskError.objects.filter(task_id__in=among(task.id for task, _ in failures))
     stored = set(errors.values_list("task_id", "attempt", "type"))
     return [failure for error, failure in by_error.items() if error in stored]

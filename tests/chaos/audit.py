@@ -82,7 +82,7 @@ class Audit:
     def lost(self):
         for task in self.promised:
             row = self.rows.get(task["id"])
-            # A unique call may have been given its twin.
+            # A unique call may have been given its duplicate.
             if row is None or (row.number != task["number"] and task["kind"] != "unique"):
                 yield f"{task['kind']} number {task['number']} has no row"
         for row in self._with_status("succeeded"):

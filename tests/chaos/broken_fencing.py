@@ -5,11 +5,11 @@ from django_bgtasks.store import claim, complete, transitions
 fenced_record, true_standing = complete.record, claim.standing
 
 
-def record(jobs, **options):
-    for job in true_standing(jobs)[1] if jobs else ():
-        transitions.update([job.id], status="running", claim=job.claim.token)
-    return fenced_record(jobs, **options)
+def record(attempts, **options):
+    for attempt in true_standing(attempts)[1] if attempts else ():
+        transitions.update([attempt.id], status="running", claim=attempt.claim.token)
+    return fenced_record(attempts, **options)
 
 
 complete.record = record
-claim.standing = lambda jobs: (true_standing(jobs)[0], [])
+claim.standing = lambda attempts: (true_standing(attempts)[0], [])

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.django_db
 
 
 def claim_one():
-    [job] = claim.claim(claim.Request(queue_name="default", limit=1)).attempts
-    return job
+    [attempt] = claim.claim(claim.Request(queue_name="default", limit=1)).attempts
+    return attempt
 
 
 def age(days):
@@ -61,13 +61,13 @@ def test_a_queryset_of_any_size_or_a_slice_can_be_changed():
 
 def test_cancelling_a_running_task_is_a_request_and_success_wins():
     task = echo.enqueue()
-    job = claim_one()
+    attempt = claim_one()
 
     assert task.cancel()
     assert (task.status, task.cancel_requested) == ("running", True)
 
-    job.outcome = SUCCEEDED
-    complete.record([job])
+    attempt.outcome = SUCCEEDED
+    complete.record([attempt])
     assert (task.join().status, task.cancel_requested) == ("succeeded", False)
 
 

@@ -118,10 +118,12 @@ def enqueue_with_each_option():
 
 
 def enqueue_the_equal_of_a_waiting_task():
-    twins = [refresh.using(run_after=HOUR).enqueue(f"twin {number}") for number in range(2)]
-    yield lambda: (refresh.enqueue("twin 0"), enqueue_many([refresh.prepare("twin 1")]))
+    duplicates = [
+        refresh.using(run_after=HOUR).enqueue(f"duplicate {number}") for number in range(2)
+    ]
+    yield lambda: (refresh.enqueue("duplicate 0"), enqueue_many([refresh.prepare("duplicate 1")]))
     committed = yield
-    reaches("succeeded" if committed else "scheduled", *twins)
+    reaches("succeeded" if committed else "scheduled", *duplicates)
 
 
 def enqueue_the_equal_of_a_schedules_run():

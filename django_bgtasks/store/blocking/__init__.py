@@ -1,1 +1,1 @@
-"""What keeps a task from running: an equal task, a limit, or the tasks that it depends on."""
+"""Handles what keeps a call from running: a duplicate, a limit, or a task that it depends on."""

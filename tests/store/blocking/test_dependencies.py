@@ -232,6 +232,24 @@ def test_a_locked_parent_of_many_does_not_hold_up_other_workflows():
         assert statuses(task) == ["ready"]
 
 
+@on_servers
+def test_a_dependant_goes_on_though_an_older_worker_has_checked_its_reminder():
+    parent = give.using(run_after=60).enqueue(1)
+    task = after(parent)
+    run_tasks()
+    parent.run_now()
+    with uncommitted(task.delete, roll_back=True):
+        run_tasks()
+        # This is what the first release does with every unchecked edge to a task that succeeded.
+        assert Dependency.objects.filter(state="unchecked").update(state="met") == 1
+
+    while dependencies.check():
+        pass
+
+    assert statuses(parent, task) == ["succeeded", "ready"]
+    assert Dependency.objects.count() == 1
+
+
 def test_a_dependant_goes_on_when_its_parent_was_lost_with_its_worker(start_worker, ledger):
     task = after(mark.enqueue("parent", "go"))
     worker = start_worker()

@@ -10,7 +10,7 @@ from django_bgtasks import background_task, enqueue_many
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.transactions import BATCH
 from django_bgtasks.exceptions import InvalidOption
-from django_bgtasks.models import LimitNudge, LimitStart, Task
+from django_bgtasks.models import AdmissionRequest, LimitStart, Task
 from django_bgtasks.store import claim, complete, due
 from django_bgtasks.store.attempt import SUCCEEDED
 from django_bgtasks.store.blocking import admission, dependencies
@@ -112,7 +112,7 @@ def test_a_rate_holds_for_each_key_until_its_period_has_passed():
 
     for minutes_ago, succeeded in [(59, 3), (61, 5)]:
         LimitStart.objects.update(at=Now(-60.0 * minutes_ago))
-        assert LimitNudge.objects.update(due_at=Now()) == 1
+        assert AdmissionRequest.objects.update(due_at=Now()) == 1
         run_tasks()
         assert statuses()["succeeded"] == succeeded
 

@@ -9,6 +9,7 @@ from django.db import connection, transaction
 from django_bgtasks import background_task, codec, enqueue_many
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
+from django_bgtasks.store import claim
 from django_bgtasks.testing import run_tasks
 from tests.callers import race, uncommitted
 from tests.testapp.models import Book, Note
@@ -81,7 +82,7 @@ def test_a_batch_gives_each_call_its_task_in_order():
     assert [Task.objects.get(pk=pk).args for pk in ids] == [("c",), (0,), ("b",), ("c",)]
 
 
-def test_a_task_held_by_a_limit_is_still_the_twin(ledger):
+def test_a_task_held_by_a_limit_is_still_the_duplicate(ledger):
     held = serial.using(unique=True)
     assert held.enqueue("key") == held.enqueue("key")
     run_tasks()
@@ -89,7 +90,7 @@ def test_a_task_held_by_a_limit_is_still_the_twin(ledger):
 
 
 @pytest.mark.parametrize("end", [Task.cancel, lambda task: run_tasks()], ids=["cancel", "fail"])
-def test_an_operators_retry_runs_beside_a_newer_twin(end):
+def test_an_operators_retry_runs_beside_a_newer_duplicate(end):
     unique = fail_until_fixed.using(unique=True)
     end(old := unique.enqueue())
     new = unique.enqueue()
@@ -101,7 +102,7 @@ def test_an_operators_retry_runs_beside_a_newer_twin(end):
     assert [old.join(0).status, new.join(0).status] == ["succeeded"] * 2
 
 
-def test_a_twin_that_has_expired_does_not_swallow_the_new_call():
+def test_a_duplicate_that_has_expired_does_not_swallow_the_new_call():
     enqueue_many(refresh.using(expires=0).prepare(key) for key in range(4))
     later = [{}, {"expires": 60}, {"expires": 90}, {"expires": 0}]
     ids = enqueue_many(refresh.using(**options).prepare(key) for key, options in enumerate(later))
@@ -109,7 +110,7 @@ def test_a_twin_that_has_expired_does_not_swallow_the_new_call():
     assert [Task.objects.get(pk=pk).status for pk in ids] == [*["succeeded"] * 3, "cancelled"]
 
 
-def test_a_crashed_task_is_recovered_beside_its_newer_twin(start_worker, ledger):
+def test_a_crashed_task_is_recovered_beside_its_newer_duplicate(start_worker, ledger):
     old = sync_order.enqueue(7, "old", "go")
     start_worker()
     [start] = ledger.wait_for("start")
@@ -163,12 +164,12 @@ def test_batches_with_keys_in_opposite_orders_do_not_deadlock():
 
 
 @pytest.mark.only_on("postgres", "mariadb", "mysql")
-def test_a_twin_does_not_start_before_its_second_caller_commits(start_worker):
+def test_a_duplicate_does_not_start_before_its_second_caller_commits(start_worker):
     task = refresh.enqueue(1)
-    with uncommitted(lambda: refresh.enqueue(1)) as twin:
+    with uncommitted(lambda: refresh.enqueue(1)) as duplicate:
         start_worker()
         assert give.enqueue("behind it").join(DEADLINE).status == "succeeded"
-        assert Task.objects.get(pk=twin.pk).attempts == 0
+        assert Task.objects.get(pk=duplicate.pk).attempts == 0
     assert task.join(DEADLINE).status == "succeeded"
 
 
@@ -190,7 +191,7 @@ def test_arguments_that_cannot_fill_the_template_are_refused_at_enqueue():
 
 
 @pytest.mark.only_on("mariadb", "mysql")
-def test_a_twin_that_is_newer_than_the_callers_snapshot_is_returned():
+def test_a_duplicate_that_is_newer_than_the_callers_snapshot_is_returned():
     with connection.cursor() as cursor:
         # Where this is on, as in MariaDB 11.8, the server refuses, just as PostgreSQL does.
         if cursor.execute("SHOW VARIABLES LIKE 'innodb_snapshot_isolation'"):
@@ -198,6 +199,23 @@ def test_a_twin_that_is_newer_than_the_callers_snapshot_is_returned():
         cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
     with transaction.atomic():
         assert not Task.objects.exists()
-        [twin] = race(1, lambda number, line_up: refresh.enqueue("key"))
+        [duplicate] = race(1, lambda number, line_up: refresh.enqueue("key"))
 
-        assert refresh.enqueue("key") == twin
+        assert refresh.enqueue("key") == duplicate
+
+
+@pytest.mark.only_on("mariadb", "mysql")
+def test_a_task_whose_key_is_locked_does_not_keep_a_small_claim_from_the_next():
+    first, second = refresh.enqueue(1), give.enqueue(2)
+
+    def lock_the_key_alone():
+        sql = "SELECT id FROM bgtasks_task WHERE unique_key = %s LOCK IN SHARE MODE"
+        connection.cursor().execute(sql, [first.unique_key])
+
+    def claim_one():
+        batch = claim.claim(claim.Request(queue_name="default", limit=1))
+        return [attempt.id for attempt in batch.attempts]
+
+    with uncommitted(lock_the_key_alone):
+        assert claim_one() == [second.pk]
+    assert claim_one() == [first.pk]

@@ -78,48 +78,50 @@ class Actions(Mirror):
         request = claim.Request(
             queue_name=queue_name, limit=limit, worker_id=worker_id, choose=choose
         )
-        jobs = claim.claim(request).attempts
-        taken, left = line[: len(jobs)], line[len(jobs) :]
-        assert [job.id for job in jobs] == [task.id for task in taken]
+        attempts = claim.claim(request).attempts
+        taken, left = line[: len(attempts)], line[len(attempts) :]
+        assert [attempt.id for attempt in attempts] == [task.id for task in taken]
         assert not (prefetch and any(task.needs_care for task in taken))
         assert not left or (prefetch and (left[0].needs_care or left[0].has_ever_crashed))
-        for task, job in zip(taken, jobs, strict=True):
-            self.model.claim(task, job.claim.token, worker_id)
-            assert (job.number, job.failures) == (task.attempts, task.failures)
-        self.attempts += jobs
-        return jobs
+        for task, attempt in zip(taken, attempts, strict=True):
+            self.model.claim(task, attempt.claim.token, worker_id)
+            assert (attempt.number, attempt.failures) == (task.attempts, task.failures)
+        self.attempts += attempts
+        return attempts
 
-    def record(self, jobs, endings, wait=False):
-        live = {job: self.model.holder(job) for job in jobs}
-        for job, ending in zip(jobs, endings, strict=True):
-            job.outcome = ENDINGS[ending]
-            job.progress = (next(self.numbers), None, "") if ending == "returns" else None
-        report = complete.record(jobs, wait=wait)
+    def record(self, attempts, endings, wait=False):
+        live = {attempt: self.model.holder(attempt) for attempt in attempts}
+        for attempt, ending in zip(attempts, endings, strict=True):
+            attempt.outcome = ENDINGS[ending]
+            attempt.progress = (next(self.numbers), None, "") if ending == "returns" else None
+        report = complete.record(attempts, wait=wait)
         assert not report.locked
-        for job, task in live.items():
+        for attempt, task in live.items():
             if task:
-                assert job not in report.lost
-                task.progress = job.progress[0] if job.progress else task.progress
-                self.model.end_attempt(task, job.outcome)
+                assert attempt not in report.lost
+                task.progress = attempt.progress[0] if attempt.progress else task.progress
+                self.model.end_attempt(task, attempt.outcome)
         # A repeat of a recorded success is no loss: the reply to the first may have gone missing.
         # But an atomic task, which waits, would commit its work a second time.
         repeats = set() if wait else {task.id for task in self.model.having("succeeded")}
-        assert all(live[job] or job in report.lost or job.id in repeats for job in jobs)
+        assert all(
+            live[attempt] or attempt in report.lost or attempt.id in repeats for attempt in attempts
+        )
 
-    def report_progress(self, job):
-        done, task = next(self.numbers), self.model.holder(job)
-        assert progress.write({job: (done, None, "")}) == ([job] if task else [])
+    def report_progress(self, attempt):
+        done, task = next(self.numbers), self.model.holder(attempt)
+        assert progress.write({attempt: (done, None, "")}) == ([attempt] if task else [])
         if task:
             task.progress = done
 
-    def checkpoint(self, job):
+    def checkpoint(self, attempt):
         entry = Entry(MAIN, str(next(self.numbers)))
-        if task := self.model.holder(job):
-            checkpoints.write(job, [entry], (), Setbacks())
+        if task := self.model.holder(attempt):
+            checkpoints.write(attempt, [entry], (), Setbacks())
             task.checkpoint, task.failures, task.crashes = entry.value, 0, 0
         else:
             with pytest.raises(ClaimLost):
-                checkpoints.write(job, [entry], (), Setbacks())
+                checkpoints.write(attempt, [entry], (), Setbacks())
 
     def crash(self, worker_id):
         held = [task for task in self.model.having("running") if task.worker_id == worker_id]

@@ -72,15 +72,15 @@ class Machine(RuleBasedStateMachine):
     def a_busy_queue(self):
         return self.chance.choice([t.queue_name for t in self.model.having("ready")] or QUEUES)
 
-    def jobs(self):
+    def attempts(self):
         """Any claims, but above all the stale ones on tasks that are running again."""
         running = {task.id for task in self.model.having("running")}
-        contested = [job for job in self.actions.attempts if job.id in running]
+        contested = [attempt for attempt in self.actions.attempts if attempt.id in running]
         return self.some(self.actions.attempts if self.one_in(4) else contested)
 
-    def record(self, jobs):
-        endings = self.chance.choices([*ENDINGS, *["succeeds", "returns"] * 2], k=len(jobs))
-        self.do("record", jobs, endings, self.one_in(3))
+    def record(self, attempts):
+        endings = self.chance.choices([*ENDINGS, *["succeeds", "returns"] * 2], k=len(attempts))
+        self.do("record", attempts, endings, self.one_in(3))
 
     @move(10)
     def enqueue(self):
@@ -138,11 +138,11 @@ class Machine(RuleBasedStateMachine):
 
     @move(8)
     def write(self):
-        jobs = self.attempts()
-        for job in jobs:
-            self.do(self.chance.choice(["report_progress", "checkpoint"]), job)
+        attempts = self.attempts()
+        for attempt in attempts:
+            self.do(self.chance.choice(["report_progress", "checkpoint"]), attempt)
         if self.one_in(2):
-            self.record(jobs)
+            self.record(attempts)
 
     @move(4)
     def finish(self):
@@ -192,8 +192,8 @@ class Machine(RuleBasedStateMachine):
         actions.become_due(task for task in self.model.tasks.values() if not task.is_due)
         actions.settle()
         while ready := self.model.having("ready"):
-            jobs = actions.claim(actions.worker_ids[0], ready[0].queue_name, len(ready))
-            actions.record(jobs, ["succeeds"] * len(jobs))
+            attempts = actions.claim(actions.worker_ids[0], ready[0].queue_name, len(ready))
+            actions.record(attempts, ["succeeds"] * len(attempts))
             actions.settle()
         actions.compare()
         for task in self.model.having(*PENDING, "running"):

@@ -84,14 +84,18 @@ class Model:
         return [task for task in self.tasks.values() if task.state in states]
 
     def add(self, task):
-        """Return `task`, or the twin that takes its place."""
-        for twin in self.tasks.values():
-            if task.is_unique and twin.is_unique and (twin.kind, twin.key) == (task.kind, task.key):
-                twin.is_due |= task.is_due
-                twin.can_expire &= task.can_expire
-                twin.has_expired = False
-                return twin
-        assert task.id not in self.tasks, "A call was given a task that is not its twin."
+        """Return `task`, or the duplicate that takes its place."""
+        for duplicate in self.tasks.values():
+            if (
+                task.is_unique
+                and duplicate.is_unique
+                and (duplicate.kind, duplicate.key) == (task.kind, task.key)
+            ):
+                duplicate.is_due |= task.is_due
+                duplicate.can_expire &= task.can_expire
+                duplicate.has_expired = False
+                return duplicate
+        assert task.id not in self.tasks, "A call was given a task that is not its duplicate."
         task.state = "tasks" if task.parents else task.next_stop
         self.tasks[task.id] = task
         return task
@@ -116,10 +120,10 @@ class Model:
         task.claim, task.worker_id = token, worker_id
         task.attempts += 1
 
-    def holder(self, job):
-        """The job's task, unless its claim is stale."""
-        task = self.tasks.get(job.id)
-        return task if task and task.claim == job.claim.token else None
+    def holder(self, attempt):
+        """The attempt's task, unless its claim is stale."""
+        task = self.tasks.get(attempt.id)
+        return task if task and task.claim == attempt.claim.token else None
 
     def end_attempt(self, task, outcome):
         verdict = outcome.verdict

@@ -1,0 +1,141 @@
+"""Claims or finishes a whole batch of tasks with one PostgreSQL statement.
+
+These are only faster ways to apply the store's rules. The store passes in which rows qualify and
+which columns to set, and handles whatever a statement leaves out as it does on other databases.
+
+A prepared statement would be session state, so each one is planned anew. For a small batch that
+takes longer than running it, and every subquery adds to the time.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+from zlib import crc32
+
+import msgspec
+from django.db import OperationalError
+
+from django_bgtasks.db import errors
+from django_bgtasks.db.sql import fetch_by_index
+
+_HEAD = """(
+    SELECT ctid, never_prefetch, {size} AS size FROM bgtasks_task
+    WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
+) AS head"""
+
+# Takes the whole head of the queue or nothing, and does not say why it took nothing.
+_CLAIM_ALL = """
+    UPDATE bgtasks_task SET {assignments} WHERE ctid = ANY((
+        SELECT array_agg(ctid) FROM {head}
+        HAVING sum(size) < %(byte_limit)s AND NOT bool_or(never_prefetch)
+    )::tid[]) RETURNING {columns}"""
+
+# If this leaves part of the head, it adds a last row: NULL, and then whether the head fitted.
+_CLAIM_PREFIX = """
+    WITH summary AS (
+        SELECT array_agg(ctid) AS ctids, sum(size) < %(byte_limit)s AS fits,
+            array_position(array_agg(never_prefetch), true) AS stop
+        FROM {head}
+    ), claimed AS (
+        UPDATE bgtasks_task SET {assignments} WHERE ctid = ANY((
+            SELECT ctids[:coalesce(stop - 1, %(limit)s)] FROM summary WHERE fits
+        )::tid[]) RETURNING {columns}
+    )
+    SELECT * FROM claimed
+    UNION ALL SELECT NULL, fits::int{padding} FROM summary WHERE stop IS NOT NULL OR NOT fits"""
+
+# Each claim has to skip the rows that the others have locked, so many large ones at once would
+# keep the server busy with that. Four advisory locks a queue let four run, and turn the rest away.
+_IS_NOT_CROWDED = """EXISTS (
+    SELECT FROM generate_series(1, 4) AS slot WHERE pg_try_advisory_xact_lock({:d}, slot)
+)"""
+
+# The subquery hides the ids from the planner, which would estimate each of them.
+# `width_bucket` finds a row's token by binary search. With a join and stale statistics, the planner
+# could scan the table or pair every row with every token.
+_FINISH = """
+    UPDATE bgtasks_task SET {assignments}, encoded_result = {result}
+    WHERE id = ANY((SELECT %(ids)s::bigint[])::bigint[]) AND {where}
+        AND claim = (%(tokens)s::bigint[])[width_bucket(id, %(first_ids)s::bigint[])]
+    RETURNING id"""
+# SKIP LOCKED would write each row once more. Locked rows are rare, so the statement gives up
+# instead. The wait must outlast another worker's claim, which can lock a row that it does not take.
+_GIVE_UP_SOON = {"lock_timeout": "20ms"}
+
+
+class ClaimSQL(NamedTuple):
+    """The store's rules for a claim, as pieces of SQL."""
+
+    where: str
+    assignments: str
+    # The bytes of one task.
+    size: str
+    # What to return of each task. The first two must be integers that are never NULL.
+    columns: Sequence[str]
+
+
+def claim(
+    rules: ClaimSQL, params: Mapping[str, object], *, expects_all: bool
+) -> tuple[list[tuple[object, ...]], bool] | None:
+    """Claim the first `limit` tasks that qualify, stopping before one that is never prefetched.
+
+    Return their rows and whether it stopped so, or None if they reach `byte_limit` together.
+    With `expects_all`, it first tries a cheaper statement that can only take them all.
+    """
+    pieces = {
+        "head": _HEAD.format(size=rules.size, where=rules.where),
+        "assignments": rules.assignments,
+        "columns": ", ".join(rules.columns),
+        "padding": ", NULL" * (len(rules.columns) - 2),
+    }
+    if expects_all and (rows := fetch_by_index(_CLAIM_ALL.format_map(pieces), params)):
+        return rows, False
+    rows = fetch_by_index(_CLAIM_PREFIX.format_map(pieces), params)
+    if not rows or rows[-1][0] is not None:
+        return rows, False
+    _, fits, *_ = rows.pop()
+    return (rows, True) if fits else None
+
+
+def not_crowded_sql(queue_name: str) -> str:
+    """Return a condition that is false while four other claims with it run on the queue."""
+    return _IS_NOT_CROWDED.format(crc32(f"bgtasks {queue_name}".encode()) >> 1)
+
+
+def finish(
+    assignments: str,
+    where: str,
+    tokens: Mapping[int, int],
+    results: Mapping[int, str],
+    *,
+    wait: bool,
+) -> list[int]:
+    """Update the tasks that match `where` and still have their claim's token. Return their ids.
+
+    Unless told to `wait`, it changes nothing if one of them stays locked.
+    """
+    ids = sorted(tokens)
+    # Neighbours mostly share a claim, so only the first task of each run needs its token sent.
+    first_ids = [next(run) for _, run in groupby(ids, tokens.get)]
+    params = {
+        "ids": _array(ids),
+        "first_ids": _array(first_ids),
+        "tokens": _array([tokens[task_id] for task_id in first_ids]),
+    }
+    result = "NULL"
+    if results:
+        result = "%(results)s::jsonb ->> id::text"
+        params["results"] = msgspec.json.encode(results).decode()
+    sql = _FINISH.format(assignments=assignments, where=where, result=result)
+    try:
+        rows = fetch_by_index(sql, params, None if wait else _GIVE_UP_SOON, ends_transaction=wait)
+    except OperationalError as error:
+        if wait or not errors.is_lock_timeout(error):
+            raise
+        return []
+    return [task_id for (task_id,) in rows]
+
+
+def _array(numbers: list[int]) -> str:
+    """Return an array literal. psycopg would take far longer to adapt each item of a list."""
+    return f"{{{msgspec.json.encode(numbers).decode()[1:-1]}}}"
