@@ -8,10 +8,10 @@ from django.db.models import QuerySet
 from msgspec.structs import replace
 
 from django_bgtasks import options
-from django_bgtasks.db import deleting, notify
+from django_bgtasks.db import notify
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import among, batches
+from django_bgtasks.db.sql import among, batches, delete_where_in
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Checkpoint, Progress, Task
 from django_bgtasks.status import PENDING, Status, status_in
@@ -149,7 +149,7 @@ def _forget_work(rows: list[Locked]) -> None:
         if (stored := row.options).has_checkpoint:
             transitions.update([row.id], terms=replace(stored, has_checkpoint=False).encode())
     for own in (Checkpoint.objects.all(), Progress.objects.all()):
-        deleting.where_in(own, "task_id", [row.id for row in rows])
+        delete_where_in(own, "task_id", [row.id for row in rows])
 
 
 @transactional

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 
 from django_bgtasks.conf import settings
-from django_bgtasks.db import deleting
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import among, batches, distinct_sql, fetch_by_index
+from django_bgtasks.db.sql import among, batches, delete_where_in, distinct_sql, fetch_by_index
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Task, TaskError, WorkerProcess
 from django_bgtasks.status import Status
@@ -51,7 +50,7 @@ def bury_silent(is_trusted: Callable[[], bool] = lambda: True) -> list[str]:
     silent = list(locking(WorkerProcess.objects.filter(heartbeat_at__lt=Now(-settings.DEAD_AFTER))))
     if not is_trusted():
         return []
-    deleting.where_in(WorkerProcess.objects.all(), "id", [worker.pk for worker in silent])
+    delete_where_in(WorkerProcess.objects.all(), "id", [worker.pk for worker in silent])
     return [str(worker) for worker in silent]
 
 

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from django_bgtasks.db import deleting, notify, queue_dialect
-from django_bgtasks.db.sql import batches, fetch, for_update, marks, tasks_by
+from django_bgtasks.db import notify, queue_dialect
+from django_bgtasks.db.sql import batches, delete_by_id, fetch, for_update, marks, tasks_by
 from django_bgtasks.db.transactions import BATCH, transactional
 from django_bgtasks.models import Limit
 from django_bgtasks.store import transitions
@@ -47,7 +47,7 @@ def _admit(name: str) -> int:
         return 0
     keys = list({key for _, key, *_ in requests})
     old_reminders = _reminders_of(keys)
-    deleting.by_id("bgtasks_limit_nudge", [*(request[0] for request in requests), *old_reminders])
+    delete_by_id("bgtasks_limit_nudge", [*(request[0] for request in requests), *old_reminders])
     # The newest enqueue knows best what the task's code says now.
     if declared := [request for request in requests if any(request[2:])]:
         allowance = _update_allowance(name, allowance, Allowance(*max(declared)[2:]))
@@ -163,7 +163,7 @@ def _recent_starts(keys: list[str], period: float) -> dict[str, tuple[int, float
     dialect, column = queue_dialect(), key_column()
     starts = f"FROM bgtasks_limit_start WHERE {column} IN ({marks(keys)})"
     old = fetch(f"SELECT id {starts} AND at <= {dialect.now_sql('%s')}", [*keys, -period])
-    deleting.by_id("bgtasks_limit_start", [start_id for (start_id,) in old])
+    delete_by_id("bgtasks_limit_start", [start_id for (start_id,) in old])
     sql = f"SELECT {column}, COUNT(*), {dialect.until_sql('MIN(at)')} {starts} GROUP BY {column}"
     return {key: (count, float(oldest) + period) for key, count, oldest in fetch(sql, keys)}
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from django.db.models import Exists, OuterRef
 
-from django_bgtasks.db import deleting, notify
+from django_bgtasks.db import notify
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import (
     among,
     batches,
+    delete_by_id,
     execute,
     fetch,
     fetch_by_index,
@@ -81,7 +82,7 @@ def reopen(task_ids: Collection[int]) -> set[int]:
     own = Dependency.objects.filter(task_id__in=among(task_ids))
     # Read first, as on MySQL a DELETE locks the parents that its subquery looks at.
     orphaned = own.exclude(Exists(Task.rows.filter(pk=OuterRef("parent_id"))))
-    deleting.by_id("bgtasks_dependency", list(orphaned.values_list("pk", flat=True)))
+    delete_by_id("bgtasks_dependency", list(orphaned.values_list("pk", flat=True)))
     own.update(state=DependencyState.UNCHECKED)
     return set(own.values_list("task_id", flat=True).distinct())
 

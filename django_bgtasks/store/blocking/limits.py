@@ -9,10 +9,10 @@ from hashlib import sha256
 from itertools import chain
 from typing import NamedTuple
 
-from django_bgtasks.db import deleting, notify, queue_dialect
+from django_bgtasks.db import notify, queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import batches, execute, id_list
+from django_bgtasks.db.sql import batches, delete_by_id, execute, id_list
 from django_bgtasks.db.transactions import BATCH
 from django_bgtasks.models import Limit, LimitStart, Task
 from django_bgtasks.status import Status, WaitingFor
@@ -95,11 +95,11 @@ def refund_start(key: str | None, task_id: int, token: int | None) -> None:
     """Stop counting a task against its rate, if it has one, as it was claimed but never began."""
     if key is not None and token is not None:
         starts = LimitStart.objects.filter(key=key, task_id=task_id, claim=token)
-        deleting.by_id("bgtasks_limit_start", list(starts.values_list("pk", flat=True)))
+        delete_by_id("bgtasks_limit_start", list(starts.values_list("pk", flat=True)))
 
 
 def forget_old_starts() -> None:
     """Delete the starts that no longer count. Admission does so only for the keys in use."""
     for name, seconds in Limit.objects.values_list("name", "rate_seconds"):
         old = LimitStart.objects.filter(name=name, at__lt=Now(-(seconds or 0.0)))
-        deleting.by_id("bgtasks_limit_start", list(old.values_list("pk", flat=True)[: 20 * BATCH]))
+        delete_by_id("bgtasks_limit_start", list(old.values_list("pk", flat=True)[: 20 * BATCH]))

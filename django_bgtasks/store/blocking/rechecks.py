@@ -6,8 +6,8 @@ may yet roll back. No worker waits for that: the task gets a reminder, and house
 
 from collections.abc import Collection
 
-from django_bgtasks.db import deleting, notify
-from django_bgtasks.db.sql import among, fetch, for_update
+from django_bgtasks.db import notify
+from django_bgtasks.db.sql import among, delete_by_id, fetch, for_update
 from django_bgtasks.db.transactions import locking
 from django_bgtasks.models import Dependency
 from django_bgtasks.status import DependencyState
@@ -38,7 +38,7 @@ def follow_reminders() -> int:
         return 0
     still_locked = _uncheck(set(parents.values()))
     done = [pk for pk, parent_id in parents.items() if parent_id not in still_locked]
-    return deleting.by_id("bgtasks_dependency", done)
+    return delete_by_id("bgtasks_dependency", done)
 
 
 def _uncheck(parent_ids: Collection[int]) -> set[int]:
