@@ -5,9 +5,9 @@ There are two kinds: state in the server's session, and attributes of Django's w
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -62,14 +62,6 @@ class AttributeSnapshot:
         # How many attributes the wrapper had when it was last known to be unchanged.
         self._count = len(self._live)
 
-    def is_unchanged(self) -> bool:
-        """Return True if there is nothing to undo. This runs after every task, so it is quick."""
-        live = self._live
-        try:
-            return len(live) == self._count and self._read(live) == self._saved_values
-        except KeyError:
-            return False
-
     def has_other_settings(self) -> bool:
         """Return whether `settings_dict` has been changed, so that it may name another database."""
         live, saved = self._live["settings_dict"], self._saved["settings_dict"]
@@ -83,7 +75,7 @@ class AttributeSnapshot:
 
     def take(self) -> Attributes:
         """Restore the saved attributes, and return the changes, which `put()` applies again."""
-        if self.is_unchanged():
+        if self._is_unchanged():
             return {}
         live, saved = self._live, self._saved
         changes = {
@@ -116,10 +108,41 @@ class AttributeSnapshot:
             saved["execute_wrappers"] += [w for w in live["execute_wrappers"] if w not in wrappers]
             self._save(live.keys() - names)
 
+    def _is_unchanged(self) -> bool:
+        """Return whether there is nothing to undo. It is quick, as most tasks change nothing."""
+        live = self._live
+        try:
+            return len(live) == self._count and self._read(live) == self._saved_values
+        except KeyError:
+            return False
+
     def _save(self, names: Iterable[str]) -> None:
         self._saved |= {name: _copy(self._live[name]) for name in names}
         self._read = itemgetter(*self._saved)
         self._saved_values = self._read(self._saved)
+
+
+def access_watcher(db: BaseDatabaseWrapper, on_access: Callable[[], None]) -> Callable[[], None]:
+    """Return a function after which the next access to any attribute of `db` calls `on_access`.
+
+    Comparing a snapshot takes half a microsecond for each alias. With this, a task that never
+    touches a connection does not pay that. Django has no hook for it, so the wrapper gets a
+    subclass, which the first access swaps back for its own class.
+    """
+    own_class: type = type(db)
+
+    def stop_watching() -> BaseDatabaseWrapper:
+        object.__setattr__(db, "__class__", own_class)
+        on_access()
+        return db
+
+    hooks = {
+        "__getattribute__": lambda _, name: getattr(stop_watching(), name),
+        "__setattr__": lambda _, name, value: setattr(stop_watching(), name, value),
+    }
+    return partial(
+        object.__setattr__, db, "__class__", type(own_class.__name__, (own_class,), hooks)
+    )
 
 
 @cache

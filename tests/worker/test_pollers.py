@@ -209,9 +209,7 @@ def test_a_burst_hosts_no_poller(manage, ledger):
 
 @pytest.mark.once
 def test_a_poller_run_alone_ends_its_calls_on_sigterm(commands, ledger):
-    script = (
-        "import django; django.setup(); from tests.worker import hosted; hosted.Feeder.run()"
-    )
+    script = "import django; django.setup(); from tests.worker import hosted; hosted.Feeder.run()"
     program = commands.start_program(sys.executable, "-c", script)
     ledger.wait_for("polling", 2)
 

@@ -93,6 +93,16 @@ def litter():
 
 
 @background_task(retries=0)
+def litter_without_a_query(how):
+    if how == "attribute":
+        connection.litter = True
+    elif how == "settings":
+        connection.settings_dict["OPTIONS"]["litter"] = True
+    elif how == "wrapper":
+        connection.execute_wrappers.append(refuse_queries)
+
+
+@background_task(retries=0)
 def look_around():
     return {
         "urls": (get_urlconf(), reverse("admin:index")),

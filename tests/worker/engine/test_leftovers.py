@@ -100,6 +100,18 @@ def test_nothing_that_a_task_sets_reaches_the_next(transactional_db, ledger):
     assert ledger.count("callback") == 0
 
 
+@once
+@pytest.mark.parametrize("how", ["attribute", "settings", "wrapper"])
+def test_a_task_that_sends_no_query_leaves_nothing_either(transactional_db, how):
+    untouched, litter = (tasks.litter_without_a_query.prepare(each) for each in (None, how))
+    enqueue_many([tasks.look_around.prepare(), untouched, litter, tasks.look_around.prepare()])
+
+    Worker(threads=1, burst=True).run()
+
+    before, *_, after = all_ended()
+    assert result(after) == result(before)
+
+
 @pytest.mark.parametrize("kind", ["sql", "asql", "sql_on_any_thread"])
 def test_a_changed_session_lasts_for_its_task_and_no_longer(transactional_db, kind):
     task = getattr(tasks, kind)
