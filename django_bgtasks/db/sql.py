@@ -84,15 +84,6 @@ def marks(values: Sized) -> str:
     return ", ".join(["%s"] * len(values))
 
 
-def for_update(*, skip_locked: bool = False) -> str:
-    """Return the clause that `transactions.locking` adds to a queryset."""
-    db = queue_connection()
-    if not db.features.has_select_for_update:
-        return ""
-    no_key = db.features.has_select_for_no_key_update
-    return db.ops.for_update_sql(skip_locked=skip_locked, no_key=no_key)
-
-
 def tasks_by(index: str) -> str:
     """Return the task table for a FROM clause, held to `index` where a scan would lock rows."""
     return queue_dialect().table_by_index_sql("bgtasks_task", index)

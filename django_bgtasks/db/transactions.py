@@ -62,9 +62,20 @@ def transactional(function: Callable[P, T]) -> Callable[P, T]:
 
 def locking(rows: Rows, *, skip_locked: bool = True) -> Rows:
     """Lock `rows` as they are read. On SQLite the transaction already holds the only lock."""
-    # The weaker lock leaves foreign keys to a task free to be checked.
-    no_key = queue_connection().features.has_select_for_no_key_update
-    return rows.select_for_update(skip_locked=skip_locked, no_key=no_key)
+    return rows.select_for_update(skip_locked=skip_locked, no_key=_leaves_key_free())
+
+
+def for_update(*, skip_locked: bool = False) -> str:
+    """Return the clause that does for raw SQL what `locking` does for a queryset."""
+    db = queue_connection()
+    if not db.features.has_select_for_update:
+        return ""
+    return db.ops.for_update_sql(skip_locked=skip_locked, no_key=_leaves_key_free())
+
+
+def _leaves_key_free() -> bool:
+    """Return whether to take the weaker lock, which lets foreign keys to the row be checked."""
+    return queue_connection().features.has_select_for_no_key_update
 
 
 def skip_blocked(

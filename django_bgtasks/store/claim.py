@@ -20,11 +20,10 @@ from django_bgtasks.db.sql import (
     execute,
     fetch,
     fetch_by_index,
-    for_update,
     id_list,
     tasks_by,
 )
-from django_bgtasks.db.transactions import transactional
+from django_bgtasks.db.transactions import for_update, transactional
 from django_bgtasks.store.attempt import ISOLATE_AFTER, Attempt, Claim
 from django_bgtasks.store.blocking import limits, unique
 

@@ -15,8 +15,8 @@ from django_bgtasks import codec
 from django_bgtasks.db import notify, postgres_batches, queue_dialect
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import among, by_id, execute, fetch, for_update, id_list, tasks_by
-from django_bgtasks.db.transactions import BATCH
+from django_bgtasks.db.sql import among, by_id, execute, fetch, id_list, tasks_by
+from django_bgtasks.db.transactions import BATCH, for_update
 from django_bgtasks.models import Task, TaskError
 from django_bgtasks.status import Status, WaitingFor
 from django_bgtasks.store import enqueue, next_status

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from django_bgtasks.db import notify, queue_dialect
-from django_bgtasks.db.sql import batches, delete_by_id, fetch, for_update, marks, tasks_by
-from django_bgtasks.db.transactions import BATCH, transactional
+from django_bgtasks.db.sql import batches, delete_by_id, fetch, marks, tasks_by
+from django_bgtasks.db.transactions import BATCH, for_update, transactional
 from django_bgtasks.models import Limit
 from django_bgtasks.store import transitions
 from django_bgtasks.store.blocking import limits

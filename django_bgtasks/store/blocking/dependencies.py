@@ -20,10 +20,9 @@ from django_bgtasks.db.sql import (
     execute,
     fetch,
     fetch_by_index,
-    for_update,
     id_list,
 )
-from django_bgtasks.db.transactions import BATCH, transactional
+from django_bgtasks.db.transactions import BATCH, for_update, transactional
 from django_bgtasks.models import Dependency, Task
 from django_bgtasks.status import ENDED, DependencyState, Status, WaitingFor
 from django_bgtasks.store import transitions

@@ -7,8 +7,8 @@ may yet roll back. No worker waits for that: the task gets a reminder, and house
 from collections.abc import Collection
 
 from django_bgtasks.db import notify
-from django_bgtasks.db.sql import among, delete_by_id, fetch, for_update
-from django_bgtasks.db.transactions import locking
+from django_bgtasks.db.sql import among, delete_by_id, fetch
+from django_bgtasks.db.transactions import for_update, locking
 from django_bgtasks.models import Dependency
 from django_bgtasks.status import DependencyState
 

@@ -8,16 +8,8 @@ from typing import NamedTuple
 
 from django_bgtasks.db import clock, notify, queue_dialect
 from django_bgtasks.db.fields import InstantField
-from django_bgtasks.db.sql import (
-    among,
-    batches,
-    by_id,
-    delete_by_id,
-    fetch,
-    for_update,
-    marks,
-    tasks_by,
-)
+from django_bgtasks.db.sql import among, batches, by_id, delete_by_id, fetch, marks, tasks_by
+from django_bgtasks.db.transactions import for_update
 from django_bgtasks.models import Task
 from django_bgtasks.status import Status
 from django_bgtasks.store import inserts
