@@ -42,16 +42,3 @@ def now() -> datetime:
     with queue_connection().cursor() as cursor:
         cursor.execute(f"SELECT {dialect.utc_sql(dialect.now_sql())}", ())
         return from_database(cursor.fetchone()[0])
-
-
-# These three go once their callers ask the dialect.
-def now_sql(vendor: str, plus_seconds: str | None = None) -> str:
-    return queue_dialect().now_sql(plus_seconds)
-
-
-def until_sql(vendor: str, instant: str) -> str:
-    return queue_dialect().until_sql(instant)
-
-
-def utc_sql(vendor: str, instant: str) -> str:
-    return queue_dialect().utc_sql(instant)

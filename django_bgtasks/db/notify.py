@@ -45,7 +45,8 @@ def wake(topics: Collection[str], db: BaseDatabaseWrapper | None = None) -> None
         topics = (ANY_QUEUE, HOUSEKEEPING)
     if db.in_atomic_block:
         db.on_commit(partial(_send, db, topics))
-    elif db.get_autocommit():
+    # The caller has just written, so spare it the check of the connection in `get_autocommit()`.
+    elif db.autocommit:
         _send(db, topics)
 
 

@@ -206,7 +206,7 @@ def execute_together(
 
 def _driver(db: BaseDatabaseWrapper) -> ModuleType:
     """Return the psycopg module, which only a project on PostgreSQL has."""
-    return cast(ModuleType, cast("DatabaseWrapper", db).Database)
+    return cast("DatabaseWrapper", db).Database
 
 
 def _tune_lone_statement(

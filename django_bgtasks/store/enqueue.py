@@ -59,8 +59,10 @@ def _enqueue_in_transaction(call: Call) -> Task:
 
 def _insert(call: Call, **keys: str | None) -> Task | None:
     db = queue_connection()
-    if task := inserts.insert_one(db, call, **keys):
-        notify.wake(inserts.template_of(call.options).topics(), db)
+    insert = inserts.single_insert(call.options, queue_dialect(), *keys)
+    task = insert.run(db, call.payload, keys)
+    if task is not None:
+        notify.wake(insert.template.topics(), db)
         if signals.task_enqueued.receivers:
             _send_signal([task.pk])
     return task

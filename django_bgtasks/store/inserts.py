@@ -1,6 +1,6 @@
 """Turns calls into rows of the task table, and inserts them one at a time or in chunks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cache, lru_cache
 from itertools import islice
@@ -55,16 +55,21 @@ class RowTemplate:
             "schedule_id": options.schedule_id,
         }
         defaults = _defaults()
-        self.columns = {name: value for name, value in columns.items() if value != defaults[name]}
-        self.characters = sum(len(value) for value in self.columns.values() if type(value) is str)
+        self.columns: dict[str, object] = {
+            name: value for name, value in columns.items() if value != defaults[name]
+        }
+        self.characters = sum([len(text) for text in self.columns.values() if type(text) is str])
         self.moments: dict[str, Moment] = {"created_at": 0.0, "run_after": options.run_after or 0.0}
         if options.expires is not None:
             self.moments["expires_at"] = options.expires
 
     def columns_at(self, now: datetime, db: BaseDatabaseWrapper) -> dict[str, object]:
         """Return the columns of a task that is enqueued at `now`, as query parameters."""
-        times = {name: clock.to_database(instant(now, at), db) for name, at in self.moments.items()}
-        return self.columns | times
+        columns = self.columns | dict.fromkeys(self.moments, clock.to_database(now, db))
+        for name, moment in self.moments.items():
+            if moment:
+                columns[name] = clock.to_database(instant(now, moment), db)
+        return columns
 
     def topics(self) -> tuple[str, ...]:
         """Return the topics to notify once such a row is committed."""
@@ -105,70 +110,73 @@ def _defaults() -> dict[str, object]:
     }
 
 
-def insert_one(db: BaseDatabaseWrapper, call: Call, **keys: str | None) -> Task | None:
-    """Insert `call` with one statement, and return its task without reading the row again.
+class SingleInsert:
+    """The INSERT of one row, with all that is the same for each call worked out beforehand.
 
-    `keys` are further columns. If the `unique_key` among them is taken, return None.
+    `keys` names the columns that each call gives beside its payload.
     """
-    template = template_of(call.options)
-    sql, params = _insert_sql(template, queue_dialect(), *keys)
-    with db.cursor() as cursor:
-        cursor.execute(sql, [*params, call.payload, *keys.values()])
-        if not db.features.can_return_columns_from_insert and cursor.rowcount:
-            # MySQL has no RETURNING, and nor had SQLite before 3.35.
-            sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
-            cursor.execute(sql, [cursor.lastrowid])
-        inserted = cursor.fetchall()
-    if not inserted:
-        return None
-    [(task_id, created_at)] = inserted
-    values = {**_defaults(), **template.columns, **keys, "payload": call.payload, "id": task_id}
-    now = clock.from_database(created_at)
-    shown = clock.as_shown(now)
-    for name, moment in template.moments.items():
-        values[name] = clock.as_shown(instant(now, moment)) if moment else shown
-    return _as_task(values, db.alias)
 
+    def __init__(self, options: EnqueueOptions, dialect: Dialect, *keys: str) -> None:
+        db = queue_connection()
+        self.template = template_of(options)
+        self._row = _defaults() | self.template.columns
+        self._can_return = db.features.can_return_columns_from_insert
+        self._params: list[Any] = []
+        # With the defaults written out, PostgreSQL need not look up and parse each of them.
+        values = {name: self._value_sql(v) for name, v in self._row.items() if v is not None}
+        for name, moment in self.template.moments.items():
+            if isinstance(moment, datetime):
+                values[name] = self._value_sql(clock.to_database(moment, db))
+            else:
+                values[name] = dialect.now_sql(self._param(moment) if moment else None)
+        values |= dict.fromkeys(["payload", *keys], "%s")
+        self._sql = "INSERT INTO bgtasks_task ({}) VALUES ({})".format(
+            ", ".join(values), ", ".join(values.values())
+        )
+        if "unique_key" in keys:
+            self._sql += f" {dialect.on_duplicate_sql('NOTHING')}"
+        if self._can_return:
+            self._sql += f" RETURNING id, {dialect.utc_sql('created_at')}"
 
-@lru_cache(maxsize=256)
-def _insert_sql(template: RowTemplate, dialect: Dialect, *keys: str) -> tuple[str, list[Any]]:
-    """Return the INSERT for one row, and its parameters up to the payload and `keys`."""
-    db = queue_connection()
-    values: dict[str, str] = {}
-    params: list[object] = []
-    # With the defaults written out, PostgreSQL need not look up and parse each of them.
-    for name, value in (_defaults() | template.columns).items():
+    def run(
+        self, db: BaseDatabaseWrapper, payload: str, keys: Mapping[str, str | None]
+    ) -> Task | None:
+        """Insert the row and return its task, or None if its `unique_key` is taken."""
+        with db.cursor() as cursor:
+            cursor.execute(self._sql, [*self._params, payload, *keys.values()])
+            if not self._can_return and cursor.rowcount:
+                # MySQL has no RETURNING, and nor had SQLite before 3.35.
+                sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
+                cursor.execute(sql, [cursor.lastrowid])
+            inserted = cursor.fetchall()
+        if not inserted:
+            return None
+        [(task_id, created_at)] = inserted
+        values = self._row.copy()
+        values.update(keys, id=task_id, payload=payload)
+        now = clock.from_database(created_at)
+        shown = clock.as_shown(now)
+        for name, moment in self.template.moments.items():
+            values[name] = clock.as_shown(instant(now, moment)) if moment else shown
+        # Build the instance as unpickling does, in a tenth of the time of `Task(...)`.
+        task: Task = object.__new__(Task)
+        task.__dict__ = values.copy()
+        task._loaded, task._state = values, ModelState()
+        task._state.db, task._state.adding = db.alias, False
+        return task
+
+    def _value_sql(self, value: object) -> str:
         if isinstance(value, int | float):
             # In quotes it is read as the column's type, with no cast to plan. Adding makes True 1.
-            values[name] = f"'{value + 0}'"
-        elif value is not None:
-            values[name] = "%s"
-            params.append(value)
-    for name, moment in template.moments.items():
-        if isinstance(moment, datetime):
-            values[name] = "%s"
-            params.append(clock.to_database(moment, db))
-        elif moment:
-            values[name] = dialect.now_sql("%s")
-            params.append(moment)
-        else:
-            values[name] = dialect.now_sql()
-    values |= dict.fromkeys(["payload", *keys], "%s")
-    sql = f"INSERT INTO bgtasks_task ({', '.join(values)}) VALUES ({', '.join(values.values())})"
-    if "unique_key" in keys:
-        sql += f" {dialect.on_duplicate_sql('NOTHING')}"
-    if db.features.can_return_columns_from_insert:
-        sql += f" RETURNING id, {dialect.utc_sql('created_at')}"
-    return sql, params
+            return f"'{value + 0}'"
+        return self._param(value)
+
+    def _param(self, value: object) -> str:
+        self._params.append(value)
+        return "%s"
 
 
-def _as_task(values: dict[str, object], alias: str) -> Task:
-    """Build the instance as unpickling does, in a tenth of the time of `Task(...)`."""
-    state = ModelState()
-    state.db, state.adding = alias, False
-    task: Task = object.__new__(Task)
-    task.__dict__.update(values, _state=state, _loaded=values)
-    return task
+single_insert = lru_cache(maxsize=256)(SingleInsert)
 
 
 class Chunks:
