@@ -94,9 +94,7 @@ def _run(runner: Runner, attempt: Attempt) -> BaseException | None:
 
 def _record(attempt: Attempt, tallies: Tallies) -> None:
     if not attempt.is_recorded:
-        failures = complete.record([attempt], wait=True).condemned
-        logs.report_failures(failures)
-        tallies.count_failures(row for row, _ in failures)
+        logs.report_failures(complete.record([attempt], wait=True).condemned, tallies)
     tallies.count([attempt])
 
 

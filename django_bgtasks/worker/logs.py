@@ -13,6 +13,7 @@ from django_bgtasks.store.attempt import current_attempt
 
 if TYPE_CHECKING:
     from django_bgtasks.store.complete import Failure
+    from django_bgtasks.store.stats import Tallies
 
 logger = logging.getLogger("django_bgtasks.tasks")
 # Nobody disables this logger by name, so it shows when `disable_existing_loggers` was applied.
@@ -71,11 +72,13 @@ def _labels(name: str, task_id: int, attempt: int) -> dict[str, object]:
     return {"bgtask_name": name, "bgtask_id": task_id, "bgtask_attempt": attempt}
 
 
-def report_failures(failures: "Iterable[Failure]") -> None:
-    """Log the final failures that the runner did not see, such as crashes."""
+def report_failures(failures: "Iterable[Failure]", tallies: "Tallies | None" = None) -> None:
+    """Log and count the final failures that the runner did not see, such as crashes."""
     for row, problem in failures:
         logger.error(
             "%s #%d failed on attempt %d: %s: %s",
             *(row.name, row.id, row.attempts, problem.type, problem.message),
             extra=_labels(row.name, row.id, row.attempts),
         )
+        if tallies is not None:
+            tallies.count_failures([row])

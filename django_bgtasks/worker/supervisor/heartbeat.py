@@ -35,7 +35,7 @@ class Heartbeat(DatabaseLoop):
         self, config: Config, on_lost: Callable[[int], None], on_registered: Callable[[], None]
     ) -> None:
         super().__init__()
-        self.on_registered = on_registered
+        self._on_registered = on_registered
         self._on_lost = on_lost
         self._interval = settings.DEAD_AFTER / 5
         # Short, so that a dead connection is replaced well before the heartbeat looks stale.
@@ -94,7 +94,7 @@ class Heartbeat(DatabaseLoop):
             pid, _ = processes[worker_id]
             workers.register(worker_id, self._details | {"pid": pid})
             self._registered.add(worker_id)
-            self.on_registered()
+            self._on_registered()
         for worker_id in workers.beat(self._registered):
             if self._processes.pop(worker_id, None) is not None:
                 self._on_lost(worker_id)

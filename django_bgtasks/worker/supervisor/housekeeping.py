@@ -40,7 +40,7 @@ class Housekeeper(DatabaseLoop):
         self._blocked_sleep = IdleSleep(0.005, min(settings.MAX_IDLE_SLEEP, 0.25))
         self._prune_at = 0.0
 
-    def fire_schedules(self) -> None:
+    def enable_schedules(self) -> None:
         """Start firing schedules. Until they are synced, a removed one would fire once more."""
         self._steps = self._steps | CHORES
         self.wake()

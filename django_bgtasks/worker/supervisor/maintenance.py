@@ -31,12 +31,12 @@ class Maintenance:
         config: Config,
         on_lost: Callable[[int], None],
         *more: DatabaseLoop,
-        on_registered: Callable[[], None] = lambda: None,
+        on_registered: Callable[[], None],
     ) -> None:
-        self.heartbeat = Heartbeat(config, on_lost, on_registered)
-        self._reaper = Reaper(self.heartbeat)
-        self.housekeeper = Housekeeper(self._reaper)
-        database_loops = (self.heartbeat, self.housekeeper, *more)
+        self._heartbeat = Heartbeat(config, on_lost, on_registered)
+        self._reaper = Reaper(self._heartbeat)
+        self._housekeeper = Housekeeper(self._reaper)
+        database_loops = (self._heartbeat, self._housekeeper, *more)
         self._loops = (*database_loops, Watchdog(*database_loops))
 
     def __enter__(self) -> None:
@@ -53,21 +53,21 @@ class Maintenance:
 
     def add_worker(self, worker_id: int, pid: int, deadlines: Deadlines) -> None:
         """Register a worker process, and send its heartbeats from now on."""
-        self.heartbeat.add(worker_id, pid, deadlines)
+        self._heartbeat.add(worker_id, pid, deadlines)
 
     def mark_stopping(self, worker_id: int) -> None:
         """Record that a worker claims no more tasks."""
-        self.heartbeat.mark_stopping(worker_id)
+        self._heartbeat.mark_stopping(worker_id)
 
     def wake(self) -> None:
         """Have the housekeeper look for due work now."""
-        self.housekeeper.wake()
+        self._housekeeper.wake()
 
     def enable_schedules(self) -> None:
         """Start firing schedules. Call this once the code's own schedules have been declared."""
-        self.housekeeper.fire_schedules()
+        self._housekeeper.enable_schedules()
 
     def settle(self, worker_id: int, judge: Judge) -> None:
         """Release the tasks of a worker that has exited. `judge` gives the outcome of each."""
         self._reaper.add_exited(worker_id, judge)
-        self.housekeeper.wake()
+        self._housekeeper.wake()

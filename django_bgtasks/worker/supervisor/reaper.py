@@ -76,7 +76,5 @@ class Reaper:
         if not self._failures:
             return
         failures, self._failures = workers.committed(self._failures), []
-        logs.report_failures(failures)
-        tallies = Tallies()
-        tallies.count_failures(row for row, _ in failures)
+        logs.report_failures(failures, tallies := Tallies())
         tallies.write()
