@@ -6,11 +6,12 @@ import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 
 from django_bgtasks.exceptions import Interruption
+from django_bgtasks.store.calls import StoredOptions
 
 LONGEST_MESSAGE = 2_000
 LONGEST_TRACEBACK = 20_000
@@ -120,6 +121,34 @@ class Announcer(Protocol):
     def failed(self, error: BaseException, problem: Problem) -> None: ...
 
 
+class RunOptions(Protocol):
+    """The options that say how long an attempt may take, and what follows its failure."""
+
+    timeout: float | None
+    backoff: float | Callable[[int], object]
+    retry_on: tuple[type[BaseException], ...]
+    retry_on_false: bool
+
+    def retry_delay(self, failures: int) -> float: ...
+
+
+class Runnable(Protocol):
+    """What a worker needs of a task's `Definition`, which is in a higher layer."""
+
+    # The decorated object, which is the sender of the signals.
+    task: object
+    function: Callable[..., Any]
+    is_atomic: bool
+    is_rated: bool
+
+    @property
+    def resolved(self) -> RunOptions: ...
+
+    def policy_under(self, stored: StoredOptions) -> RunOptions: ...
+
+    def retries_under(self, stored: StoredOptions) -> int: ...
+
+
 class Attempt(msgspec.Struct, eq=False):
     """A claimed task. Workers make tens of thousands a second, so it is no model instance."""
 
@@ -128,6 +157,7 @@ class Attempt(msgspec.Struct, eq=False):
     id: int
     name: str
     payload: str
+    # The encoded `StoredOptions`.
     terms: str | None
     # 1 for the task's first attempt.
     number: int
@@ -147,9 +177,10 @@ class Attempt(msgspec.Struct, eq=False):
     is_recorded: bool = False
     duration: float = 0.0
     is_atomic: bool = False
-    # The `Definition` that runs it, and the object that `current_task()` returns.
-    definition: Any = None
-    context: Any = None
+    # Set before the attempt runs, and read only from then on.
+    definition: Runnable = cast("Runnable", None)
+    # What `current_task()` returns, once it has been called.
+    context: object = None
     # The latest (done, total, message). The worker writes it out a few times a second.
     progress: tuple[float, float | None, str] | None = None
     # Called on the task's own thread, or off the event loop, once the body has ended.

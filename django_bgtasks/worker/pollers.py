@@ -187,8 +187,11 @@ def poller(
 ) -> Poller | Callable[[Callable[..., object]], Poller]:
     """Register a function or callable class, sync or async, that returns whether it found work."""
     if source is None:
-        return lambda source: poller(source, **given)
-    made = Poller(source, given)
+        return lambda source: _register(Poller(source, given))
+    return _register(Poller(source, given))
+
+
+def _register(made: Poller) -> Poller:
     by_name[made.name] = made
     return made
 

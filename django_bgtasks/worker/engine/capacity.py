@@ -34,9 +34,9 @@ class Load(NamedTuple):
 
 
 class Take(NamedTuple):
-    """Claim the first `count` tasks of a queue."""
+    """Claim the first `size` tasks of a queue."""
 
-    count: int
+    size: int
     # Whether to take nothing while several other large claims are under way.
     gives_way: bool = False
 

@@ -115,7 +115,7 @@ class Dispatcher(DatabaseLoop):
     def _claim(self, cursor: QueueCursor, plan: Take | Pick) -> None:
         claimed_before = self._held.total_claimed
         if isinstance(plan, Take):
-            count = self._queues.share(cursor, plan.count)
+            count = self._queues.share(cursor, plan.size)
             has_more = self._claimer.take(cursor, count, gives_way=plan.gives_way)
         else:
             has_more = self._claimer.pick(cursor, plan)

@@ -80,5 +80,6 @@ def cancel_queries(connections: Iterable[BaseDatabaseWrapper]) -> None:
 
 
 def _cancel_query(db: BaseDatabaseWrapper) -> None:
-    with suppress(db.Database.Error):
+    # Each driver has its own errors, and the query may have ended or lost its connection by now.
+    with suppress(Exception):
         dialect_of(db).cancel_query(db)
