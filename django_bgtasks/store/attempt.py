@@ -70,7 +70,8 @@ class Verdict(Enum):
     UNKNOWN = auto()
 
 
-class Outcome(msgspec.Struct, frozen=True):
+# With `gc=False` here and on `Claim`, the garbage collector can skip a new `Attempt` too.
+class Outcome(msgspec.Struct, frozen=True, gc=False):
     """What is recorded of an attempt. `delay` is the seconds until the task runs again."""
 
     verdict: Verdict
@@ -95,7 +96,7 @@ SUCCEEDED = Outcome(Verdict.SUCCEEDED)
 HANDED_BACK = Outcome(Verdict.HANDED_BACK)
 
 
-class Claim(msgspec.Struct, frozen=True):
+class Claim(msgspec.Struct, frozen=True, gc=False):
     """What the tasks of one batch share. Every later write must show the token."""
 
     token: int
