@@ -50,14 +50,15 @@ _IS_NOT_CROWDED = """EXISTS (
     SELECT FROM generate_series(1, 4) AS slot WHERE pg_try_advisory_xact_lock({:d}, slot)
 )"""
 
-# The subquery hides the ids from the planner, which would estimate each of them.
 # `width_bucket` finds a row's token by binary search. With a join and stale statistics, the planner
 # could scan the table or pair every row with every token.
 _FINISH = """
     UPDATE bgtasks_task SET {assignments}, encoded_result = {result}
-    WHERE id = ANY((SELECT %(ids)s::bigint[])::bigint[]) AND {where}
+    WHERE {ids} AND {where}
         AND claim = (%(tokens)s::bigint[])[width_bucket(id, %(first_ids)s::bigint[])]
     RETURNING id"""
+# No claim has this token.
+_NO_TOKEN = -1
 # SKIP LOCKED would write each row once more. Locked rows are rare, so the statement gives up
 # instead. The wait must outlast another worker's claim, which can lock a row that it does not take.
 _GIVE_UP_SOON = {"lock_timeout": "20ms"}
@@ -114,19 +115,24 @@ def finish(
 
     Unless told to `wait`, it changes nothing if one of them stays locked.
     """
-    ids = sorted(tokens)
-    # Neighbours mostly share a claim, so only the first task of each run needs its token sent.
+    ids: Sequence[int] = range(min(tokens), max(tokens) + 1)
+    params = {}
+    if len(ids) <= 1.5 * len(tokens):
+        # One scan of a nearly full range is quicker than a search of the index for each id.
+        ids_sql = f"id BETWEEN {ids[0]:d} AND {ids[-1]:d}"
+    else:
+        # The subquery hides the ids from the planner, which would estimate each of them.
+        ids_sql = "id = ANY((SELECT %(ids)s::bigint[])::bigint[])"
+        params["ids"] = _array(ids := sorted(tokens))
+    # Neighbours mostly share a claim, so a token is sent only for the first id of each run.
     first_ids = [next(run) for _, run in groupby(ids, tokens.get)]
-    params = {
-        "ids": _array(ids),
-        "first_ids": _array(first_ids),
-        "tokens": _array([tokens[task_id] for task_id in first_ids]),
-    }
+    params["first_ids"] = _array(first_ids)
+    params["tokens"] = _array([tokens.get(task_id, _NO_TOKEN) for task_id in first_ids])
     result = "NULL"
     if results:
         result = "%(results)s::jsonb ->> id::text"
         params["results"] = msgspec.json.encode(results).decode()
-    sql = _FINISH.format(assignments=assignments, where=where, result=result)
+    sql = _FINISH.format(assignments=assignments, ids=ids_sql, where=where, result=result)
     try:
         rows = fetch_by_index(sql, params, None if wait else _GIVE_UP_SOON, ends_transaction=wait)
     except OperationalError as error:
