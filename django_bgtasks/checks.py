@@ -8,12 +8,12 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.utils.module_loading import import_string
 
-from django_bgtasks import conf, options, registry
+from django_bgtasks import conf, registry, validators
 from django_bgtasks.db import dialect_of, sqlite_modes
 from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Schedule
-from django_bgtasks.store.schedules import declarations, revising
+from django_bgtasks.store.schedules import declarations, validation
 
 TAG = "bgtasks"
 
@@ -36,7 +36,7 @@ def check_schedules(**kwargs: object) -> list[checks.CheckMessage]:
     errors: list[checks.CheckMessage] = []
     for name, fields in declarations.in_settings().items():
         try:
-            revising.prepare(Schedule(**fields))
+            validation.prepare_call(Schedule(**fields))
         except ValidationError as error:
             message = f"{declarations.where(name)}: {' '.join(error.messages)}"
             errors.append(checks.Error(message, id="bgtasks.E011"))
@@ -77,7 +77,7 @@ def _wrong_keys() -> Iterator[checks.Error]:
         return
     for key, value in given.items():
         try:
-            options.clean({key: value}, conf.RULES, "BGTASKS")
+            validators.clean({key: value}, conf.KEYS, "BGTASKS")
         except InvalidOption as error:
             yield checks.Error(str(error), id="bgtasks.E001")
 

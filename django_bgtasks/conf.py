@@ -118,17 +118,17 @@ class Settings:
     UNKNOWN_AFTER: Annotated[float, Option(to_seconds, default=3600)]
 
     def __getattr__(self, key: str) -> object:
-        if key not in RULES:
+        if key not in KEYS:
             raise AttributeError(key)
-        value = getattr(django_settings, "BGTASKS", {}).get(key, RULES[key].default)
+        value = getattr(django_settings, "BGTASKS", {}).get(key, KEYS[key].default)
         try:
-            self.__dict__.update(validators.clean({key: value}, RULES, "BGTASKS"))
+            self.__dict__.update(validators.clean({key: value}, KEYS, "BGTASKS"))
         except InvalidOption as error:
             raise ImproperlyConfigured(error) from None
         return self.__dict__[key]
 
 
-RULES = options.declared_in(Settings, Option) | {
+KEYS = options.declared_in(Settings, Option) | {
     name.upper(): option for name, option in options.DECORATOR.items() if option.setting
 }
 settings = Settings()

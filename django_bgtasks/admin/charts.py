@@ -9,8 +9,7 @@ from django.utils import dateformat, timezone
 from django.utils.translation import gettext as _
 
 from django_bgtasks.presentation import formatting
-from django_bgtasks.store.reports.trends import Span
-from django_bgtasks.store.stats import HOUR, Counts
+from django_bgtasks.store.stats import HOUR, Counts, Span
 
 HEIGHT = 100
 _MIN_BAR_HEIGHT = 1.5

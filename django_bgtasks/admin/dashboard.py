@@ -13,7 +13,8 @@ from django_bgtasks.models import Schedule
 from django_bgtasks.presentation import health
 from django_bgtasks.presentation.health import WorkerStatus
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store.reports import overview, trends
+from django_bgtasks.store import stats
+from django_bgtasks.store.reports import overview
 from django_bgtasks.store.reports.overview import QueueState
 
 # The overview refreshes itself, so it stops counting sooner than the pages that it links to.
@@ -44,7 +45,7 @@ def get_context(request: HttpRequest, site: AdminSite) -> Context:
     if can_view["schedule"]:
         context |= _schedules()
     if can_view["task"]:
-        context |= _failed_and_stuck_tasks() | _activity(trends.SPANS[span], now)
+        context |= _failed_and_stuck_tasks() | _activity(stats.SPANS[span], now)
     return context | {"has_alerts": any(map(context.get, _ALERTS))}
 
 
@@ -92,11 +93,11 @@ def _failed_and_stuck_tasks() -> Context:
     }
 
 
-def _activity(span: trends.Span, now: datetime) -> Context:
-    by_name = trends.by_name(span, now).items()
+def _activity(span: stats.Span, now: datetime) -> Context:
+    by_name = stats.by_name(span, now).items()
     failing = [(name, counts) for name, counts in by_name if counts.failed or counts.retried]
     return {
-        "charts": charts.build(span, trends.series(span, now)),
+        "charts": charts.build(span, stats.series(span, now)),
         "slowest": sorted(by_name, key=lambda item: -item[1].mean_run)[:_MAX_ROWS],
         "failing": sorted(failing, key=lambda item: -item[1].failed - item[1].retried)[:_MAX_ROWS],
     }

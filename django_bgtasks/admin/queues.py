@@ -9,7 +9,7 @@ from django.urls import URLPattern
 from django.utils.translation import gettext as _
 from django.views.decorators.http import require_POST
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.admin.base import BaseAdmin, require_permissions
 from django_bgtasks.admin.dashboard import by_urgency
 from django_bgtasks.store import queues
@@ -43,7 +43,7 @@ class QueueAdmin(BaseAdmin):
         require_permissions(request, "pause_queue")
         response = HttpResponseRedirect(self.next_url(request))
         try:
-            name = options.queue_name(request.POST.get("queue", ""), "The queue's name")
+            name = validators.queue_name(request.POST.get("queue", ""), "The queue's name")
         except ValueError as error:
             messages.error(request, str(error))
             return response

@@ -10,11 +10,11 @@ from django.http import HttpRequest, QueryDict
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import filters
 from django_bgtasks.scheduling import times
-from django_bgtasks.status import Status, status_in
+from django_bgtasks.status import CANCELLABLE, DELETABLE, RETRYABLE, Status, status_in
 from django_bgtasks.store import actions
 from django_bgtasks.store.reports import listing
 
@@ -42,7 +42,7 @@ RETRY = Action(
     name="retry",
     label=_("Retry"),
     permission="retry_task",
-    statuses=actions.RETRYABLE,
+    statuses=RETRYABLE,
     apply=actions.retry,
     log_message="Retried",
     success_message=ngettext_lazy("Retried %(count)s task.", "Retried %(count)s tasks.", "n"),
@@ -63,7 +63,7 @@ CANCEL = Action(
     name="cancel",
     label=_("Cancel"),
     permission="cancel_task",
-    statuses=actions.CANCELLABLE,
+    statuses=CANCELLABLE,
     apply=actions.cancel,
     log_message="Cancelled",
     success_message=ngettext_lazy("Cancelled %(count)s task.", "Cancelled %(count)s tasks.", "n"),
@@ -73,7 +73,7 @@ DELETE = Action(
     name="delete",
     label=_("Delete"),
     permission="delete_task",
-    statuses=actions.DELETABLE,
+    statuses=DELETABLE,
     apply=actions.delete,
     log_message="Deleted",
     success_message=ngettext_lazy("Deleted %(count)s task.", "Deleted %(count)s tasks.", "n"),
@@ -111,7 +111,7 @@ class Selection(NamedTuple):
     @classmethod
     def from_post(cls, data: QueryDict) -> Self:
         """Read the form, or raise `ValueError` if it is malformed."""
-        loaded_at = options.moment(times.instant(data.get("as_of"), "as_of"), "as_of")
+        loaded_at = validators.moment(times.instant(data.get("as_of"), "as_of"), "as_of")
         assert isinstance(loaded_at, datetime)
         had_ended, is_unfinished = Q(finished_at__lte=loaded_at), Q(finished_at=None)
         if "all" in data:

@@ -55,7 +55,7 @@ def get_context(request: HttpRequest, task: Task) -> Context:
         "has_older_errors": len(errors) > _MAX_EVENTS,
         "lineage": related,
         "graph": related and dependency_graph.draw(related),
-        "retries": definition.retries_under(stored) if definition else stored.retries,
+        "retries": definition.retries_for(stored) if definition else stored.retries,
         "worker": next((w.process for w in workers if w.process.pk == task.worker_id), None),
     }
     if task.schedule_id:

@@ -13,7 +13,8 @@ from django_bgtasks.admin.task_actions import available_actions
 from django_bgtasks.models import Progress, Task
 from django_bgtasks.presentation import filters
 from django_bgtasks.status import Status
-from django_bgtasks.store.reports import listing, overview, trends
+from django_bgtasks.store import stats
+from django_bgtasks.store.reports import listing, overview
 
 PAGE_SIZE = 50
 _COUNT_CAP = 10_000
@@ -25,7 +26,7 @@ _MAIN_FILTERS = {"status", "search", "name", "queue_name"}
 def get_context(request: HttpRequest, site: AdminSite) -> Context:
     typed = {name: text for name in filters.FILTERS if (text := request.GET.get(name, "").strip())}
     oldest_first = request.GET.get("order") == "oldest"
-    totals = trends.totals()
+    totals = stats.totals()
     names = sorted({name for name, _queue in totals} | {d.name for d in registry.definitions()})
     # Counts that ignored the other filters would mislead.
     counts = overview.status_counts(_COUNT_CAP) if typed.keys() <= {"status"} else {}

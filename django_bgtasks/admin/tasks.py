@@ -17,6 +17,7 @@ from django_bgtasks.admin.task_actions import ACTIONS, Selection
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import filters
+from django_bgtasks.status import RETRYABLE
 from django_bgtasks.store import actions
 from django_bgtasks.store.reports import overview
 
@@ -81,7 +82,7 @@ class TaskAdmin(BaseAdmin):
         version = codec.fingerprint([task.pk, task.attempts, str(task.finished_at)])
         data = request.POST if request.method == "POST" else None
         is_stale = data is not None and data.get("version") != version
-        if is_stale or task.status not in actions.RETRYABLE:
+        if is_stale or task.status not in RETRYABLE:
             messages.warning(request, stale_message)
             return redirect
         try:

@@ -11,7 +11,7 @@ from rest_framework.response import Response
 
 from django_bgtasks import validators
 from django_bgtasks.presentation import filters
-from django_bgtasks.store.reports import sorting
+from django_bgtasks.store.reports import listing
 
 
 class Pagination(CursorPagination):
@@ -55,11 +55,11 @@ class TaskPagination(Pagination):
         self.base_url = request.build_absolute_uri()
         wanted = filters.cleaned_filters(view.query)
         ordering, size = view.query["ordering"], view.query["page_size"]
-        if ordering.removeprefix("-") in sorting.SORTED_IN_MEMORY:
+        if ordering.removeprefix("-") in listing.SORTED_IN_MEMORY:
             self.position_pattern = r"-?[0-9]{1,30}_([0-9]{1,19})"
         cursor = self.decode_cursor(request)
         after = tuple(map(int, str(cursor.position).split("_"))) if cursor else ()
-        tasks, last = sorting.page(wanted, ordering, after, size)
+        tasks, last = listing.sorted_page(wanted, ordering, after, size)
         self.last: Any = "_".join(map(str, last))
         return tasks
 

@@ -25,7 +25,7 @@ from django_bgtasks.presentation import arguments, filters, masking, serializers
 from django_bgtasks.scheduling import timetable
 from django_bgtasks.status import ScheduleStatus
 from django_bgtasks.store import enqueue
-from django_bgtasks.store.reports import sorting
+from django_bgtasks.store.reports import listing
 from django_bgtasks.task.definition import Definition
 
 _NO_ARGUMENTS = {"args": msgspec.Raw(b"[]"), "kwargs": msgspec.Raw(b"{}")}
@@ -58,7 +58,7 @@ class PageQuerySerializer(QuerySerializer):
 class TaskQuerySerializer(PageQuerySerializer):
     """Reads the filters and the order of a list of tasks."""
 
-    ordering = _choice(sorting.ORDERINGS, "A long list sorts by id or created_at.", default="-id")
+    ordering = _choice(listing.ORDERINGS, "A long list sorts by id or created_at.", default="-id")
 
     def get_fields(self) -> Values:
         return super().get_fields() | {

@@ -29,14 +29,14 @@ from django_bgtasks.api.serializers import (
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.presentation import filters, serializers
-from django_bgtasks.status import Status
+from django_bgtasks.status import CANCELLABLE, RETRYABLE, Status
 from django_bgtasks.store import actions, queues
 from django_bgtasks.store.reports import listing, overview
 
 # For each status that can be asked for: its permission, the change, and the statuses it applies to.
 _CHANGES = {
-    Status.CANCELLED: ("cancel_task", actions.cancel, actions.CANCELLABLE),
-    Status.READY: ("retry_task", actions.retry, actions.RETRYABLE),
+    Status.CANCELLED: ("cancel_task", actions.cancel, CANCELLABLE),
+    Status.READY: ("retry_task", actions.retry, RETRYABLE),
 }
 
 

@@ -14,7 +14,7 @@ from django.tasks import signals, task_backends
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.utils.json import normalize_json
 
-from django_bgtasks import options, registry
+from django_bgtasks import registry, validators
 from django_bgtasks.backend.declarations import Declaration, QueueBackend
 from django_bgtasks.exceptions import UnknownTask
 from django_bgtasks.store.calls import StoredOptions
@@ -55,7 +55,7 @@ class Backend(QueueBackend):
     def validate_task(self, task: DjangoTask) -> None:
         super().validate_task(task)
         try:
-            options.queue_name(task.queue_name)
+            validators.queue_name(task.queue_name)
         except (TypeError, ValueError) as error:
             raise InvalidTask(str(error)) from None
 
@@ -76,7 +76,7 @@ class Backend(QueueBackend):
         from django_bgtasks import models
 
         text = str(result_id).strip()
-        is_id = text.isdecimal() and len(text) < 20 and int(text) <= options.LARGEST_ID
+        is_id = text.isdecimal() and len(text) < 20 and int(text) <= validators.LARGEST_ID
         if not is_id or (row := models.Task.objects.filter(pk=int(text)).first()) is None:
             raise TaskResultDoesNotExist(result_id)
         try:

@@ -13,7 +13,7 @@ from django.dispatch import receiver
 from django.tasks import task_backends
 from django.tasks.backends.base import BaseTaskBackend
 
-from django_bgtasks import options, registry
+from django_bgtasks import options, registry, validators
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.store.attempt import Attempt, current_attempt
 from django_bgtasks.store.calls import StoredOptions
@@ -36,7 +36,7 @@ class QueueBackend(BaseTaskBackend):
     def defaults(self) -> Mapping[str, object]:
         """Return the checked `OPTIONS`."""
         try:
-            options.clean(self.options, _BACKEND_OPTIONS, f"TASKS[{self.alias!r}]['OPTIONS']")
+            validators.clean(self.options, _BACKEND_OPTIONS, f"TASKS[{self.alias!r}]['OPTIONS']")
         except InvalidOption as error:
             raise ImproperlyConfigured(error) from None
         return self.options

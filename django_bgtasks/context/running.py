@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.db.models import Manager, QuerySet
 
-from django_bgtasks import codec, options
+from django_bgtasks import codec, validators
 from django_bgtasks.context import matching
 from django_bgtasks.context.loops import Iteration
 from django_bgtasks.context.querysets import source_of_rows
@@ -153,7 +153,7 @@ class TaskContext:
     ) -> Iteration[Any]:
         return Iteration(
             self._scope("iterate()"),
-            _source_of(items, options.whole_number(1, 10_000)(chunk_size, "chunk_size")),
+            _source_of(items, validators.whole_number(1, 10_000)(chunk_size, "chunk_size")),
             None if name is None else _label(name),
             to_seconds(save_every, "save_every"),
         )

@@ -12,7 +12,7 @@ from django.db.transaction import TransactionManagementError
 from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks import codec, options
-from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.models.base import InstantField, RowQuerySet, TrackedRow, action
 from django_bgtasks.models.indexes import PartialIndex
 from django_bgtasks.scheduling.backoff import IdleSleep
@@ -253,7 +253,7 @@ class Task(TrackedRow):
     @property
     def error(self) -> "TaskError | None":
         """Return the last error. `errors` has all of them."""
-        return self.errors.last() if self.error_type else None
+        return self.errors.db_manager(queue_alias()).last() if self.error_type else None
 
     @property
     def progress(self) -> "Progress | None":

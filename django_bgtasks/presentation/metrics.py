@@ -6,8 +6,8 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 
 from django_bgtasks.presentation import health
-from django_bgtasks.store import agenda
-from django_bgtasks.store.reports import overview, trends
+from django_bgtasks.store import agenda, stats
+from django_bgtasks.store.reports import overview
 
 _OUTCOMES = ("succeeded", "retried", "failed")
 
@@ -46,7 +46,7 @@ def _attempts() -> list[Metric]:
     wait = SummaryMetricFamily(
         "bgtasks_wait_seconds", "How long tasks were due before they were claimed.", labels=labels
     )
-    for key, counts in sorted(trends.totals().items()):
+    for key, counts in sorted(stats.totals().items()):
         for outcome in _OUTCOMES:
             attempts.add_metric([*key, outcome], getattr(counts, outcome))
         run.add_metric(key, counts.attempts, counts.run_seconds)

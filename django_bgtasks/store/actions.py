@@ -14,7 +14,7 @@ from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import among, batches, delete_where_in
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Checkpoint, Progress, Task
-from django_bgtasks.status import PENDING, Status, status_in
+from django_bgtasks.status import CANCELLABLE, DELETABLE, RETRYABLE, Status, status_in
 from django_bgtasks.store import prune, transitions
 from django_bgtasks.store.blocking import dependencies, limits
 from django_bgtasks.store.transitions import Locked
@@ -22,9 +22,6 @@ from django_bgtasks.store.transitions import Locked
 # Called after each batch, with the number of tasks that it changed.
 OnBatch = Callable[[int], object]
 
-RETRYABLE = (Status.FAILED, Status.CANCELLED)
-CANCELLABLE = (*PENDING, Status.RUNNING, Status.FAILED)
-DELETABLE = tuple(status for status in Status if status != Status.RUNNING)
 
 _EDITABLE = {
     name: options.optional(rule) if name in ("title", "description", "ref") else rule

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from django_bgtasks.db import keepalives
+from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import batches
@@ -56,7 +56,7 @@ def write(
     attempt: Attempt, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
 ) -> None:
     """Store `entries`, drop the `obsolete` names, and set the task's counts if they are given."""
-    keepalives.demand(queue_connection())
+    queue_dialect().set_keepalives(queue_connection())
     # The lock keeps the claim good until the commit.
     locked = locking(Task.rows.filter(pk=attempt.id), skip_locked=False)
     row = next(iter(locked.values("claim", "failures", "crashes", "terms")), None)

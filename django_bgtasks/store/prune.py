@@ -8,15 +8,15 @@ from django.db.models.signals import post_delete, pre_delete
 from django.db.transaction import atomic
 
 from django_bgtasks.conf import settings
-from django_bgtasks.db import deleting, lock_waits, queue_dialect
+from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import among, distinct_sql, fetch_by_index
-from django_bgtasks.db.transactions import BATCH, locking, transactional
+from django_bgtasks.db.sql import among, delete_where_in, distinct_sql, fetch_by_index
+from django_bgtasks.db.transactions import BATCH, locking, skip_blocked, transactional
 from django_bgtasks.models import Checkpoint, Dependency, Progress, Task, TaskError
 from django_bgtasks.status import Status
 from django_bgtasks.store import transitions
-from django_bgtasks.store.plans import SHORTEST_KEEP
+from django_bgtasks.store.inserts import SHORTEST_KEEP
 
 # How often a batch may run into a lock. Beyond this, it is quicker to come back later.
 _MOST_LOCK_TIMEOUTS = 30
@@ -54,8 +54,8 @@ def delete_rows(ids: Collection[int]) -> int:
         return counts.get(Task._meta.label, 0)
     # Django's `delete()` builds an instance of each task, which takes five times as long.
     for model in (TaskError, Progress, Checkpoint, Dependency):
-        deleting.where_in(model.objects.all(), "task_id", ids)
-    return deleting.where_in(Task.rows.all(), "id", ids)
+        delete_where_in(model.objects.all(), "task_id", ids)
+    return delete_where_in(Task.rows.all(), "id", ids)
 
 
 def _project_keys() -> list[ForeignObjectRel]:
@@ -86,7 +86,7 @@ def _prune(name: str) -> tuple[int, int]:
     kept = _needed_by_dependants(ids) | _protected(ids)
     counts = []
     kept.update(
-        lock_waits.skip_blocked(
+        skip_blocked(
             lambda part: counts.append(_delete_unprotected(part, kept)),
             sorted(ids - kept),
             give_up_after=_MOST_LOCK_TIMEOUTS,

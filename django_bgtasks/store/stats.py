@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Self
 
 from django.db.models import Max, Q, QuerySet, Sum
 
-from django_bgtasks.db import clock, deleting
+from django_bgtasks.db import clock
 from django_bgtasks.db.fields import Now
+from django_bgtasks.db.sql import delete_where_in
 from django_bgtasks.db.transactions import BATCH, locking, transactional
 from django_bgtasks.models import Tally
 from django_bgtasks.store.attempt import Attempt, Verdict
@@ -142,7 +143,7 @@ def _merge() -> bool:
     )
     expired = [Q(period=period, start__lt=Now(-kept)) for period, kept in _KEPT_FOR.items()]
     replaced += [row_id for row_id, _, _ in _lock(expired, 2 * _MERGE_BATCH)]
-    deleting.where_in(Tally.objects.all(), "id", replaced)
+    delete_where_in(Tally.objects.all(), "id", replaced)
     return len(unmerged) == _MERGE_BATCH
 
 

@@ -11,11 +11,7 @@ from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.dialect import network_timeout
 
 
-def timeouts(db: BaseDatabaseWrapper, timeout: float) -> dict[str, int]:
-    return dialect_of(db).timeout_options(timeout)
-
-
-def open_private(alias: str, patience: float) -> BaseDatabaseWrapper:
+def open_private(alias: str, timeout: float) -> BaseDatabaseWrapper:
     """Return a new connection to `alias` that is outside any pool. It connects on first use."""
     template = connections[alias]
     dialect, given = dialect_of(template), template.settings_dict["OPTIONS"]
@@ -23,11 +19,11 @@ def open_private(alias: str, patience: float) -> BaseDatabaseWrapper:
     config = template.settings_dict | {
         "AUTOCOMMIT": True,
         "CONN_HEALTH_CHECKS": False,
-        "OPTIONS": options | dialect.timeout_options(patience),
+        "OPTIONS": options | dialect.timeout_options(timeout),
     }
     backend = load_backend(template.settings_dict["ENGINE"])
     db: BaseDatabaseWrapper = backend.DatabaseWrapper(config, queue_alias())
-    dialect.set_up_for_worker(db, patience)
+    dialect.set_up_for_worker(db, timeout)
     return db
 
 

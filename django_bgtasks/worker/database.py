@@ -40,7 +40,7 @@ class DatabaseLoop(Loop):
     def __init__(self) -> None:
         super().__init__()
         # Seconds to wait for the server's answer.
-        self.patience = network_timeout()
+        self.query_timeout = network_timeout()
         # The latest query of the current step, which stands for the commit after it too.
         self.query: Query | None = None
         self._stretch = 1
@@ -54,7 +54,7 @@ class DatabaseLoop(Loop):
     def open(self) -> BaseDatabaseWrapper:
         """Return the loop's connection, which is not yet connected."""
         alias = (self.is_direct and settings.DIRECT_DATABASE) or queue_alias()
-        return connections.open_private(alias, self.patience)
+        return connections.open_private(alias, self.query_timeout)
 
     def run(self) -> None:
         self.db = django_db.connections[queue_alias()] = self.open()
@@ -94,7 +94,7 @@ class DatabaseLoop(Loop):
             if self.may_be_slow:
                 self._stretch = min(2 * self._stretch, _MOST_STRETCH)
             self._start_timing()
-        dialect_of(self.db).set_read_timeout(self.db, self.patience * self._stretch)
+        dialect_of(self.db).set_read_timeout(self.db, self.query_timeout * self._stretch)
         with suppress(django_db.Error):
             self.db.close()
         self.db.connection = None
@@ -105,7 +105,7 @@ class DatabaseLoop(Loop):
             log_throttle.forget("outage")
             logger.info("The database is back.")
         self._is_failing = self._has_warned = False
-        if self._stretch > 1 and monotonic() - self._cut_at > self.patience:
+        if self._stretch > 1 and monotonic() - self._cut_at > self.query_timeout:
             self._stretch = 1
 
     def _on_query(self, execute: Callable[..., object], *query: object) -> object:
@@ -113,7 +113,7 @@ class DatabaseLoop(Loop):
         return execute(*query)
 
     def _start_timing(self) -> None:
-        self.query = Query(self.db, self.patience * self._stretch)
+        self.query = Query(self.db, self.query_timeout * self._stretch)
 
 
 class Watchdog(Loop):

@@ -63,7 +63,7 @@ class Listener(DatabaseLoop):
         if now >= self._ping_at:
             # Silence is normal here, so only a query shows that the connection is dead.
             fetch("SELECT 1")
-            self._ping_at = now + self.patience / 2
+            self._ping_at = now + self.query_timeout / 2
         return min([self._ping_at, *self._repeat_at.values()]) - monotonic()
 
     def sleep(self, seconds: float) -> None:

@@ -10,10 +10,10 @@ from django import db as django_db
 
 from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_alias
-from django_bgtasks.db.keepalives import usual_patience
+from django_bgtasks.db.dialect import network_timeout
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.store.attempt import current_attempt
-from django_bgtasks.worker.connections import answers, timeouts
+from django_bgtasks.worker.connections import answers
 from django_bgtasks.worker.reuse import AttributeSnapshot, may_change_session
 
 # An open connection is pinged at most this often. In between, only its socket is checked.
@@ -42,7 +42,7 @@ class ReusedConnection:
 
     def __init__(self, alias: str, on_use: Callable[["ReusedConnection"], None]) -> None:
         self.db = db = django_db.connections.create_connection(alias)
-        options = timeouts(db, usual_patience()) | db.settings_dict["OPTIONS"]
+        options = dialect_of(db).timeout_options(network_timeout()) | db.settings_dict["OPTIONS"]
         db.settings_dict = db.settings_dict | {"OPTIONS": options}
         db.execute_wrappers.append(self._on_query)
         self._django_ensure_connection = db.ensure_connection
@@ -137,7 +137,7 @@ class ReusedConnection:
 
     def _wait_for_connection(self) -> None:
         """Connect. A task waits out a full server, and a short outage of the queue's database."""
-        pause, deadline = IdleSleep(0.01, 0.25), monotonic() + usual_patience()
+        pause, deadline = IdleSleep(0.01, 0.25), monotonic() + network_timeout()
         attempt = current_attempt.get()
         while self.db.connection is None:
             try:

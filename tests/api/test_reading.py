@@ -11,7 +11,7 @@ from django_bgtasks import enqueue_many
 from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.models import Queue, Task
 from django_bgtasks.store import workers
-from django_bgtasks.store.reports import listing, sorting
+from django_bgtasks.store.reports import listing
 from django_bgtasks.testing import run_tasks
 from tests.testapp.tasks.outside import anything, invoice, private
 
@@ -104,7 +104,7 @@ def test_a_short_list_can_be_sorted_by_any_ordering(api, monkeypatch):
 
     assert api.walk("tasks?ordering=-priority&page_size=1") == [high, twin, done, low]
     assert api.walk("tasks?ordering=-finished_at&page_size=2") == [done, low, high, twin]
-    monkeypatch.setattr(sorting, "MOST", 3)
+    monkeypatch.setattr(listing, "MOST_SORTED", 3)
     assert "Narrow the list" in api.get("tasks?ordering=priority").json()["ordering"][0]
 
 

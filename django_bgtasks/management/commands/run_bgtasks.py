@@ -65,7 +65,7 @@ class Command(BaseCommand):
                 "Worker processes cannot share an in-memory SQLite database. Give it a file, "
                 "or in a test use django_bgtasks.testing.run_tasks()."
             )
-        private = connections[db.alias] = open_private(db.alias, patience=5)
+        private = connections[db.alias] = open_private(db.alias, timeout=5)
         try:
             migration_error = missing_migrations()
             for warning in checks.check_database([db.alias]):

@@ -12,7 +12,7 @@ from django_bgtasks.management.subcommands.base import Exit, Subcommand, add_fil
 from django_bgtasks.management.terminal import pluralized
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import filters
-from django_bgtasks.status import PENDING, Status, status_in
+from django_bgtasks.status import CANCELLABLE, PENDING, RETRYABLE, Status, status_in
 from django_bgtasks.store import actions, prune
 from django_bgtasks.store.reports import listing
 
@@ -102,7 +102,7 @@ class Retry(TaskAction):
     help = "Run failed or cancelled tasks again."
     past_tense = "Retried"
     apply = actions.retry
-    statuses = actions.RETRYABLE
+    statuses = RETRYABLE
     default_statuses = (Status.FAILED,)
 
 
@@ -112,7 +112,7 @@ class Cancel(TaskAction):
     help = "Cancel tasks, and the tasks that depend on them."
     past_tense = "Cancelled"
     apply = actions.cancel
-    statuses = actions.CANCELLABLE
+    statuses = CANCELLABLE
     default_statuses = (*PENDING, Status.RUNNING)
 
     def report_more(self, tasks: QuerySet[Task]) -> None:

@@ -16,10 +16,10 @@ from django.db.models import Q, QuerySet
 
 from django_bgtasks import codec, options, registry
 from django_bgtasks.conf import settings
-from django_bgtasks.db import clock, lock_waits
+from django_bgtasks.db import clock
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import among, batches
-from django_bgtasks.db.transactions import locking, transactional
+from django_bgtasks.db.transactions import locking, skip_blocked, transactional
 from django_bgtasks.exceptions import InvalidOption, UnknownTask, Unstorable
 from django_bgtasks.models import Release, Schedule, WorkerProcess
 from django_bgtasks.scheduling import timetable
@@ -208,7 +208,7 @@ def _store(local: LocalRelease, names: list[str]) -> bool:
         _validate_or_set_aside(local, row, {*changed, "task_name"}, now)
     editing.write(list(rows.values()))
     # A caller's open transaction may be creating a schedule of the same name.
-    blocked = lock_waits.skip_blocked(Schedule.rows.bulk_create, new)
+    blocked = skip_blocked(Schedule.rows.bulk_create, new)
     return not (busy or blocked)
 
 

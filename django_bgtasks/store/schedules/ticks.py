@@ -13,10 +13,10 @@ from django.db import InterfaceError, OperationalError
 from django.db.models import QuerySet
 from django.db.transaction import atomic
 
-from django_bgtasks.db import clock, lock_waits
+from django_bgtasks.db import clock
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.sql import among, batches
-from django_bgtasks.db.transactions import locking, transactional
+from django_bgtasks.db.transactions import locking, skip_blocked, transactional
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.status import ENDED
 from django_bgtasks.store import enqueue
@@ -46,7 +46,7 @@ def fire_due() -> int:
     if _blocked_until:
         due = due.exclude(pk__in=among(_blocked_until.copy()))
     ids = list(locking(due).values_list("pk", flat=True)[: editing.BATCH])
-    blocked = lock_waits.skip_blocked(lambda part: _fire_or_set_aside(part, now), ids)
+    blocked = skip_blocked(lambda part: _fire_or_set_aside(part, now), ids)
     # However many are blocked, trying them again takes a tenth of the time at most.
     delay = max(_BLOCKED_DELAY, 10 * (monotonic() - began))
     _blocked_until.update(dict.fromkeys(blocked, monotonic() + delay))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from django_bgtasks.db import errors, keepalives
+from django_bgtasks.db import errors, queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.transactions import locking, transaction, write_transaction
 from django_bgtasks.exceptions import ClaimLost, Interruption
@@ -30,7 +30,7 @@ def call(body: Callable[[Attempt], object], attempt: Attempt) -> object:
     with ExitStack() as open_transaction:
         try:
             open_transaction.enter_context(write_transaction())
-            keepalives.demand(db)
+            queue_dialect().set_keepalives(db)
         except OUTAGES as error:
             raise NeverBegan from error
         # Registered first, so that an error in one of the body's own callbacks cannot skip it.

@@ -7,7 +7,7 @@ from time import monotonic
 from django_bgtasks import registry
 from django_bgtasks.conf import settings
 from django_bgtasks.models import Schedule
-from django_bgtasks.store.schedules import releases
+from django_bgtasks.store.schedules import declarations
 from django_bgtasks.worker.database import OUTAGES, DatabaseLoop
 from django_bgtasks.worker.engine.lifecycle import Lifecycle
 
@@ -27,7 +27,7 @@ class ScheduleSync(DatabaseLoop):
         super().__init__()
         self.has_declared = False
         self._lifecycle, self._on_declared = lifecycle, on_declared
-        self.code = releases.Code()
+        self.code = declarations.LocalRelease()
         self._own_id = 0
         self._running: set[int] = set()
         # When each newer release was last seen running.
@@ -43,10 +43,12 @@ class ScheduleSync(DatabaseLoop):
                 return self._idle()
             self._review_at = -inf
         if len(self.code.tasks) != len(registry.by_name):
-            self.code, self._review_at = releases.Code(), -inf
+            self.code, self._review_at = declarations.LocalRelease(), -inf
         running = self._running_releases()
         if running != self._running or monotonic() >= self._review_at:
-            if (own_id := releases.enlist(self.code, self._lifecycle.worker_id)) is None:
+            if (
+                own_id := declarations.register_release(self.code, self._lifecycle.worker_id)
+            ) is None:
                 return _AWAIT_OWN_ROW
             if not self._review(own_id, running):
                 self._has_no_schedules, self._review_at = False, -inf
@@ -69,7 +71,7 @@ class ScheduleSync(DatabaseLoop):
 
     def _running_releases(self) -> set[int]:
         """Return the running releases. A newer one still counts while it replaces a process."""
-        running, now = releases.running(), monotonic()
+        running, now = declarations.running_releases(), monotonic()
         seen = self._newer | dict.fromkeys(running, now)
         since = now - settings.DEAD_AFTER / 3
         self._newer = {each: at for each, at in seen.items() if each > self._own_id and at > since}
@@ -79,9 +81,9 @@ class ScheduleSync(DatabaseLoop):
         """Declare and update the schedules. Return False if a locked one had to be skipped."""
         self._own_id = own_id
         lingering = [each for each in running if each > own_id]
-        rivals, are_declared = releases.declare(self.code, own_id, lingering)
+        rivals, are_declared = declarations.store_declared(self.code, own_id, lingering)
         is_first = not self.has_declared
-        are_updated = releases.update_outdated(self.code, rivals, retry_broken=is_first)
+        are_updated = declarations.update_outdated(self.code, rivals, retry_broken=is_first)
         self._running, self._review_at = running | {own_id}, monotonic() + _REVIEW_EVERY
         self._let_schedules_fire()
         return are_declared and are_updated

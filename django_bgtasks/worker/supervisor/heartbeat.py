@@ -39,7 +39,7 @@ class Heartbeat(DatabaseLoop):
         self._on_lost = on_lost
         self._interval = settings.DEAD_AFTER / 5
         # Short, so that a dead connection is replaced well before the heartbeat looks stale.
-        self.patience = max(self._interval, 2.0)
+        self.query_timeout = max(self._interval, 2.0)
         self._details = {
             "hostname": socket.gethostname()[:255],
             "queues": config.queues,
