@@ -31,10 +31,10 @@ class Target:
             return None
         if not self.against:
             return row.median(self.figure)
-        ratios = [row.median() / other.median() for other in self.rivals(result, row)]
+        ratios = [row.median() / other.median() for other in self.other_releases(result, row)]
         return min((1 / ratio if self.inverse else ratio for ratio in ratios), default=None)
 
-    def rivals(self, result: Result, ours: Row) -> list[Row]:
+    def other_releases(self, result: Result, ours: Row) -> list[Row]:
         others = (row for row in result.measured() if row is not ours)
         return [row for row in others if CONTENDERS[row.contender].kind in self.against]
 

@@ -16,33 +16,6 @@ from django_bgtasks import validators
 from django_bgtasks.scheduling import cron
 from django_bgtasks.scheduling.durations import to_rate, to_seconds
 
-# BEGIN names that have moved to `validators`
-# isort: off
-from django_bgtasks.validators import (
-    LARGEST_ID as LARGEST_ID,
-    NAME_LENGTH as NAME_LENGTH,
-    QUEUE_NAME_LENGTH as QUEUE_NAME_LENGTH,
-    clean as clean,
-    flag as flag,
-    interval as interval,
-    list_of as list_of,
-    moment as moment,
-    optional as optional,
-    positive_seconds as positive_seconds,
-    priority as priority,
-    queue_name as queue_name,
-    ref as ref,
-    suggest as suggest,
-    task_name as task_name,
-    text as text,
-    unbound as unbound,
-    whole_number as whole_number,
-)
-
-# isort: on
-Rule = validators.Validator
-# END names that have moved to `validators`
-
 Duration = float | timedelta
 
 
@@ -174,7 +147,7 @@ class DecoratorOptions(SharedOptions, total=False):
         NamedTask | str | None, Option(validators.optional(validators.task_or_name))
     ]
     atomic: Annotated[bool, Option(validators.flag, default=False)]
-    on_crash: Annotated[Literal["retry", "fail"], Option(validators.retry_or_fail, default="retry")]
+    on_crash: Annotated[Literal["retry", "fail"], Option(validators.crash_policy, default="retry")]
     keep: Annotated[Duration, Option(to_seconds, default=timedelta(days=7), setting=True)]
     concurrency: Annotated[int | None, Option(validators.optional(validators.whole_number(1)))]
     rate: Annotated[str | None, Option(validators.optional(to_rate))]

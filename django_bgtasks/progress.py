@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.models import Task
 from django_bgtasks.status import Status
 
@@ -28,7 +28,7 @@ def progress_url(task: Task, expires: float | timedelta = DEFAULT_EXPIRY) -> str
     """Return a path at which anyone who has it can read the task's status and progress."""
     if not isinstance(task, Task):
         raise TypeError(f"Progress is shown for a Task, as enqueue() returns, not {task!r:.100}.")
-    token = signing.dumps([task.pk, options.positive_seconds(expires, "expires")], salt=_SALT)
+    token = signing.dumps([task.pk, validators.positive_seconds(expires, "expires")], salt=_SALT)
     try:
         return reverse("bgtasks:progress", args=[token])
     except NoReverseMatch:

@@ -179,7 +179,7 @@ def exception_classes(value: object, what: str) -> tuple[type[BaseException], ..
     return classes
 
 
-def retry_or_fail(value: object, what: str) -> str:
+def crash_policy(value: object, what: str) -> str:
     if not isinstance(value, str) or value.strip().lower() not in ("retry", "fail"):
         raise ValueError(f'{what} must be "retry" or "fail", not {value!r}.')
     return value.strip().lower()

@@ -93,7 +93,7 @@ def test_a_task_that_may_not_crash_is_never_prefetched():
 
     batch = claim.claim(claim.Request(queue_name="default", limit=9))
 
-    assert (batch.attempts, batch.needs_care) == ([], True)
+    assert (batch.attempts, batch.met_never_prefetch) == ([], True)
     assert Task.objects.get(pk=task.pk).status == "ready"
 
 

@@ -198,7 +198,7 @@ def signal_names():
 
 REFERENCE = {
     "readme": extras,
-    "settings": lambda: conf.RULES,
+    "settings": lambda: conf.KEYS,
     "tasks": lambda: [*options.DECORATOR, *options.USING, *Status.values],
     "long-tasks": lambda: public(TaskContext),
     "schedules": lambda: [*timetable.RULES, *ScheduleStatus.values],

@@ -14,7 +14,7 @@ from django_bgtasks.backend.results import DjangoTask, Result, Results, as_error
 from django_bgtasks.exceptions import Fail
 from django_bgtasks.store import running_rows
 from django_bgtasks.store.attempt import Attempt, Problem
-from django_bgtasks.worker.engine import verdicts
+from django_bgtasks.worker.engine import outcomes
 
 _LOGGING_RECEIVERS = {id(signals.log_task_started), id(signals.log_task_finished)}
 _django_logger = logging.getLogger("django.tasks")
@@ -80,7 +80,7 @@ class Announcer:
         try:
             return value if value is None else normalize_json(value)
         except (TypeError, ValueError, RecursionError) as error:
-            if self.attempt.failures < verdicts.retries(self.attempt):
+            if self.attempt.failures < outcomes.retries(self.attempt):
                 raise Fail(f"The result is not JSON: {error}") from error
             raise
 

@@ -23,7 +23,8 @@ READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
 
 def network_timeout() -> float:
     """Return the seconds of silence after which a connection counts as dead."""
-    return max(settings.DEAD_AFTER, 5.0)
+    # An hour at most, as the kernel refuses very long keepalive times.
+    return min(max(settings.DEAD_AFTER, 5.0), 3600.0)
 
 
 @dataclass

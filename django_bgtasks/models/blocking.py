@@ -5,8 +5,8 @@ from django.db import models
 from django_bgtasks.db.fields import InstantField
 from django_bgtasks.models.base import TO_TASK, Row
 from django_bgtasks.models.indexes import PartialIndex
-from django_bgtasks.options import NAME_LENGTH
 from django_bgtasks.status import DependencyState
+from django_bgtasks.validators import NAME_LENGTH
 
 
 class Dependency(Row):

@@ -4,7 +4,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks.models.base import Row
-from django_bgtasks.options import QUEUE_NAME_LENGTH
+from django_bgtasks.validators import QUEUE_NAME_LENGTH
 
 
 class Queue(Row):

@@ -15,10 +15,10 @@ from django_bgtasks import codec
 from django_bgtasks.db import clock
 from django_bgtasks.db.transactions import transactional
 from django_bgtasks.models.base import InstantField, RowQuerySet, TrackedRow, action
-from django_bgtasks.options import NAME_LENGTH
 from django_bgtasks.scheduling.cron import LONGEST as CRON_LENGTH
 from django_bgtasks.scheduling.timetable import Timetable
 from django_bgtasks.status import ScheduleStatus
+from django_bgtasks.validators import NAME_LENGTH
 
 if TYPE_CHECKING:
     from django_bgtasks.models.task import Task, TaskManager

@@ -3,7 +3,7 @@
 from django.db import models
 
 from django_bgtasks.models.base import InstantField, Row
-from django_bgtasks.options import NAME_LENGTH, QUEUE_NAME_LENGTH
+from django_bgtasks.validators import NAME_LENGTH, QUEUE_NAME_LENGTH
 
 
 class Tally(Row):

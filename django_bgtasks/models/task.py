@@ -11,7 +11,7 @@ from django.db import models
 from django.db.transaction import TransactionManagementError
 from django.utils.translation import gettext_lazy as _
 
-from django_bgtasks import codec, options
+from django_bgtasks import codec, validators
 from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.models.base import InstantField, RowQuerySet, TrackedRow, action
 from django_bgtasks.models.indexes import PartialIndex
@@ -30,7 +30,7 @@ class TaskQuerySet(RowQuerySet["Task"]):
 
     def for_ref(self, ref: models.Model | str) -> Self:
         """Return the tasks enqueued with `using(ref=ref)`."""
-        return self.filter(ref=options.ref(ref))
+        return self.filter(ref=validators.ref(ref))
 
     def update(self, **changes: object) -> int:
         from django_bgtasks.store import actions
@@ -110,8 +110,8 @@ class Task(TrackedRow):
     has_dependants = models.BooleanField(db_default=False)
     cancel_requested = models.BooleanField(_("cancel requested"), db_default=False)
     status = models.CharField(_("status"), max_length=9, choices=Status)
-    name = models.CharField(_("name"), max_length=options.NAME_LENGTH)
-    queue_name = models.CharField(_("queue"), max_length=options.QUEUE_NAME_LENGTH)
+    name = models.CharField(_("name"), max_length=validators.NAME_LENGTH)
+    queue_name = models.CharField(_("queue"), max_length=validators.QUEUE_NAME_LENGTH)
     # `args` and `kwargs`, as the codec encodes them.
     payload = models.TextField()
     started_at = InstantField(_("started"), null=True)
@@ -130,9 +130,9 @@ class Task(TrackedRow):
     unique_key = models.CharField(max_length=64, null=True)
     limit_key = models.CharField(_("limit key"), max_length=255, null=True)
     error_type = models.CharField(_("last error"), max_length=200, null=True)
-    title = models.CharField(_("title"), max_length=options.NAME_LENGTH, null=True)
+    title = models.CharField(_("title"), max_length=validators.NAME_LENGTH, null=True)
     description = models.TextField(_("description"), null=True)
-    ref = models.CharField(_("reference"), max_length=options.NAME_LENGTH, null=True)
+    ref = models.CharField(_("reference"), max_length=validators.NAME_LENGTH, null=True)
     schedule: "models.ForeignKey[Schedule | None, Schedule | None]" = models.ForeignKey(
         "Schedule",
         models.DO_NOTHING,

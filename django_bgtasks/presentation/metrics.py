@@ -6,7 +6,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 
 from django_bgtasks.presentation import health
-from django_bgtasks.store import agenda, stats
+from django_bgtasks.store import next_due, stats
 from django_bgtasks.store.reports import overview
 
 _OUTCOMES = ("succeeded", "retried", "failed")
@@ -55,7 +55,7 @@ def _attempts() -> list[Metric]:
 
 
 def _health() -> list[Metric]:
-    due_in = agenda.read()
+    due_in = next_due.read()
     return [
         GaugeMetricFamily(
             "bgtasks_workers", "Live worker processes.", health.count_alive(overview.processes())

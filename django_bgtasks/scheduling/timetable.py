@@ -11,9 +11,9 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext, ngettext, override
 
-from django_bgtasks import options
-from django_bgtasks.options import Rule, optional
+from django_bgtasks import options, validators
 from django_bgtasks.scheduling import cron, times
+from django_bgtasks.validators import Validator, optional
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,7 @@ def as_text(span: timedelta) -> str:
 def interval(value: object, what: str) -> timedelta:
     """Read a `timedelta`, seconds, or text such as "5 minutes"."""
     span = times.duration(value, what) if isinstance(value, str) else value
-    return timedelta(seconds=options.interval(span, what))
+    return timedelta(seconds=validators.interval(span, what))
 
 
 def zone_name(value: object, what: str) -> str:
@@ -89,10 +89,10 @@ def zone_name(value: object, what: str) -> str:
         value = str(value)
     if value is None:
         return str(django_settings.TIME_ZONE)
-    typed = "_".join(options.text(100)(value, what).split()).casefold()
+    typed = "_".join(validators.text(100)(value, what).split()).casefold()
     if typed not in (zones := zone_names()):
         cities = [name for key, name in zones.items() if key.endswith(f"/{typed}")]
-        hint = options.suggest(cities[0] if cities else typed, zones.values())
+        hint = validators.suggest(cities[0] if cities else typed, zones.values())
         hint = hint if hint.endswith("?") else 'Use a name such as "Europe/Berlin".'
         raise ValueError(f"{what} {value!r} is not a known time zone. {hint}")
     return zones[typed]
@@ -107,13 +107,13 @@ def zone_names() -> dict[str, str]:
 def instant(value: object, what: str) -> datetime:
     """Read a datetime or ISO 8601 text. Without an offset it is in the project's time zone."""
     moment = value if isinstance(value, datetime) else times.instant(value, what)
-    return cast(datetime, options.moment(moment, what)).astimezone(UTC)
+    return cast(datetime, validators.moment(moment, what)).astimezone(UTC)
 
 
 def _using(value: object, what: str) -> dict[str, object]:
     if not isinstance(value, Mapping | None):
         raise TypeError(f"{what} must be a dict of what `using()` takes, not {value!r:.100}.")
-    cleaned = options.clean(value or {}, options.USING, what)
+    cleaned = validators.clean(value or {}, options.USING, what)
     if cleaned.get("depends_on"):
         raise ValueError(f"{what} cannot hold depends_on: those tasks would not outlast the runs.")
     for name in ("run_after", "expires"):
@@ -125,11 +125,11 @@ def _using(value: object, what: str) -> dict[str, object]:
 def _task_name(value: object, what: str) -> str:
     if value is None:
         raise ValueError(f"{what} is needed: it says which task to run.")
-    return options.task_name(getattr(value, "name", value), what)
+    return validators.task_name(getattr(value, "name", value), what)
 
 
-RULES: dict[str, Rule] = {
-    "name": lambda value, what: options.task_name(value or "", what),
+RULES: dict[str, Validator] = {
+    "name": lambda value, what: validators.task_name(value or "", what),
     "task_name": _task_name,
     "options": _using,
     "cron": optional(cron.clean),
@@ -138,8 +138,8 @@ RULES: dict[str, Rule] = {
     "timezone": zone_name,
     "start_at": optional(instant),
     "end_at": optional(instant),
-    "max_runs": optional(options.whole_number(1)),
-    "overlap": options.flag,
+    "max_runs": optional(validators.whole_number(1)),
+    "overlap": validators.flag,
 }
 
 

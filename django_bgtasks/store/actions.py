@@ -7,7 +7,7 @@ from typing import Any
 from django.db.models import QuerySet
 from msgspec.structs import replace
 
-from django_bgtasks import options
+from django_bgtasks import options, validators
 from django_bgtasks.db import notify
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
@@ -17,14 +17,14 @@ from django_bgtasks.models import Checkpoint, Progress, Task
 from django_bgtasks.status import CANCELLABLE, DELETABLE, RETRYABLE, Status, status_in
 from django_bgtasks.store import prune, transitions
 from django_bgtasks.store.blocking import dependencies, limits
-from django_bgtasks.store.transitions import Locked
+from django_bgtasks.store.transitions import LockedTask
 
 # Called after each batch, with the number of tasks that it changed.
 OnBatch = Callable[[int], object]
 
 
 _EDITABLE = {
-    name: options.optional(rule) if name in ("title", "description", "ref") else rule
+    name: validators.optional(rule) if name in ("title", "description", "ref") else rule
     for name, rule in options.USING.items()
     if name in ("title", "description", "ref", "priority", "queue_name")
 }
@@ -39,7 +39,7 @@ def cancel(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
     """Cancel tasks and all that waits on them. A running task is only asked to stop."""
     cancelled: list[int] = []
 
-    def change(rows: list[Locked]) -> int:
+    def change(rows: list[LockedTask]) -> int:
         running = [row for row in rows if row.status == Status.RUNNING]
         if asked := [row.id for row in running if not row.cancel_requested]:
             transitions.update(asked, cancel_requested=True)
@@ -58,7 +58,7 @@ def cancel(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
 def run_now(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
     """Make scheduled tasks due now. Their limits still apply."""
 
-    def change(rows: list[Locked]) -> int:
+    def change(rows: list[LockedTask]) -> int:
         transitions.advance(rows, is_due=True, run_after=Now())
         return len(rows)
 
@@ -68,7 +68,7 @@ def run_now(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
 def delete(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
     """Delete the tasks that are not running. Cancel those that needed them to succeed."""
 
-    def change(rows: list[Locked]) -> int:
+    def change(rows: list[LockedTask]) -> int:
         unfinished = [row for row in rows if row.status != Status.SUCCEEDED]
         transitions.end(
             [row for row in unfinished if row.status != Status.CANCELLED], Status.CANCELLED
@@ -97,7 +97,7 @@ def edit(task_id: int, changes: Mapping[str, object]) -> None:
             f"save() cannot change a task's {', '.join(refused)}. It can change "
             f"{', '.join(_EDITABLE)}; for the status use retry(), cancel() or run_now()."
         )
-    if cleaned := options.clean(changes, _EDITABLE, "save()"):
+    if cleaned := validators.clean(changes, _EDITABLE, "save()"):
         update(Task.rows.filter(pk=task_id), cleaned)
 
 
@@ -108,7 +108,7 @@ def update(tasks: QuerySet[Task], changes: Mapping[str, Any]) -> int:
         for name, value in changes.items()
         if name in ("priority", "queue_name") and not hasattr(value, "resolve_expression")
     }
-    changes = {**changes, **options.clean(checked, _EDITABLE, "update()")}
+    changes = {**changes, **validators.clean(checked, _EDITABLE, "update()")}
     if "priority" in changes:
         # First, as MySQL lets an assignment see those before it.
         changes = {"claim_order": -changes["priority"], **changes}
@@ -137,7 +137,7 @@ def _change_arguments(tasks: QuerySet[Task], changes: Mapping[str, object]) -> i
     return count
 
 
-def _forget_work(rows: list[Locked]) -> None:
+def _forget_work(rows: list[LockedTask]) -> None:
     for row in rows:
         if row.status == Status.RUNNING:
             raise ValueError(
@@ -156,7 +156,7 @@ def _change_queue(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
     return QuerySet.update(tasks, **changes)
 
 
-def _retry(rows: list[Locked], **changes: object) -> int:
+def _retry(rows: list[LockedTask], **changes: object) -> int:
     if not rows:
         return 0
     changes |= {"failures": 0, "crashes": 0}
@@ -179,7 +179,7 @@ def _retry(rows: list[Locked], **changes: object) -> int:
 def _in_batches(
     tasks: QuerySet[Task],
     statuses: tuple[Status, ...],
-    change: Callable[[list[Locked]], int],
+    change: Callable[[list[LockedTask]], int],
     on_batch: OnBatch | None,
 ) -> int:
     """Apply `change` to the tasks that have one of `statuses`, a short transaction at a time."""

@@ -1,4 +1,7 @@
-"""Reads and writes the rows that a retry resumes from. Only the claim's holder can write them."""
+"""Reads and writes the rows that a retry resumes from. Only the claim's holder can write them.
+
+The models are imported where they are used, as `current_task()` must work before the apps load.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -11,8 +14,6 @@ from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import batches
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.exceptions import ClaimLost
-from django_bgtasks.models import Checkpoint, Task
-from django_bgtasks.store import transitions
 from django_bgtasks.store.attempt import Attempt
 from django_bgtasks.store.calls import StoredOptions
 
@@ -37,16 +38,22 @@ class Setbacks(NamedTuple):
 
 
 def read(task_id: int, name: str) -> str | None:
+    from django_bgtasks.models import Checkpoint
+
     rows = Checkpoint.objects.filter(task_id=task_id, name=name)
     return next(iter(rows.values_list("value", flat=True)), None)
 
 
 def read_group(task_id: int, group: str) -> dict[str, str]:
+    from django_bgtasks.models import Checkpoint
+
     rows = Checkpoint.objects.filter(task_id=task_id, scope=group)
     return dict(rows.values_list("name", "value"))
 
 
 def setbacks(task_id: int) -> Setbacks:
+    from django_bgtasks.models import Task
+
     rows = Task.rows.filter(pk=task_id).values_list("failures", "crashes")
     return Setbacks(*next(iter(rows), ()))
 
@@ -56,6 +63,9 @@ def write(
     attempt: Attempt, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
 ) -> None:
     """Store `entries`, drop the `obsolete` names, and set the task's counts if they are given."""
+    from django_bgtasks.models import Checkpoint, Task
+    from django_bgtasks.store import transitions
+
     queue_dialect().set_keepalives(queue_connection())
     # The lock keeps the claim good until the commit.
     locked = locking(Task.rows.filter(pk=attempt.id), skip_locked=False)

@@ -53,7 +53,7 @@ class Batch(NamedTuple):
 
     attempts: list[Attempt]
     # Whether it met a task that is never prefetched, which only a claim with `choose` can take.
-    needs_care: bool
+    met_never_prefetch: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class Request:
     # Take only suspects that have this task's priority, and an id that is not far above its own.
     suspects_near: int | None = None
     # Whether to take nothing while several other such claims are under way.
-    gives_way: bool = False
+    skips_if_crowded: bool = False
     # Picks from the first `limit` tasks. By default, all up to the first that is never prefetched.
     choose: Callable[[list[Candidate]], list[Candidate]] | None = None
     # A rate-limited task must begin within this many seconds of `Claim.at`.
@@ -119,7 +119,7 @@ def ready_queues() -> dict[str, bool]:
     return {name: bool(paused) for name, paused in sorted(fetch_by_index(sql))}
 
 
-def standing(attempts: Collection[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
+def cancelled_and_lost(attempts: Collection[Attempt]) -> tuple[list[Attempt], list[Attempt]]:
     """Return the attempts that were asked to cancel, and those whose claim is gone."""
     ids = id_list(attempt.id for attempt in attempts)
     rows = fetch(f"SELECT id, claim, cancel_requested FROM bgtasks_task WHERE id IN ({ids})")
@@ -155,7 +155,7 @@ def _conditions(request: Request, dialect: Dialect) -> str:
             SELECT id FROM bgtasks_task WHERE {ready} AND claim_order < {last_order:d}
             ORDER BY claim_order, id LIMIT 1
         ) IS NULL""")
-    if request.gives_way and dialect.has_batch_statements:
+    if request.skips_if_crowded and dialect.has_batch_statements:
         conditions.append(postgres_batches.not_crowded_sql(request.queue_name))
     return " AND ".join(conditions)
 

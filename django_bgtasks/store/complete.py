@@ -20,7 +20,7 @@ from django_bgtasks.status import ENDED, Status
 from django_bgtasks.store import next_status, progress, transitions
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, Verdict
 from django_bgtasks.store.blocking import limits, rechecks
-from django_bgtasks.store.transitions import Locked
+from django_bgtasks.store.transitions import LockedTask
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ EXPIRED = Problem("TaskExpired", "The task expired before it could start.")
 _NEVER_BEGAN = (Verdict.HANDED_BACK, Verdict.EXPIRED, Verdict.UNKNOWN)
 
 # A task that has failed for good, and why.
-Failure = tuple[Locked, Problem]
+Failure = tuple[LockedTask, Problem]
 
 # The attempts for which `record` raised. The write may have committed with only its reply lost,
 # so each is kept, with the failure that the write would have made, until a later call finds out.
@@ -48,7 +48,7 @@ class Report(NamedTuple):
     # The claim no longer holds, so nothing was written.
     lost: list[Attempt]
     # The failures that the runner did not foresee, such as a crash, and so has not logged.
-    condemned: list[Failure]
+    new_failures: list[Failure]
 
 
 def record(attempts: Sequence[Attempt], *, wait: bool = False) -> Report:
@@ -80,9 +80,9 @@ def check_writable() -> None:
     transitions.update([0], claim=None)
 
 
-def settle(outcomes: Sequence[tuple[Locked, Outcome]]) -> list[Failure]:
+def settle(outcomes: Sequence[tuple[LockedTask, Outcome]]) -> list[Failure]:
     """Apply outcomes to running tasks that the caller has locked. Return those that failed."""
-    groups: dict[tuple[Verdict, Status], list[tuple[Locked, Outcome]]] = defaultdict(list)
+    groups: dict[tuple[Verdict, Status], list[tuple[LockedTask, Outcome]]] = defaultdict(list)
     problems, failures = {}, []
     for task, outcome in outcomes:
         status = next_status.after_attempt(
@@ -106,7 +106,7 @@ def settle(outcomes: Sequence[tuple[Locked, Outcome]]) -> list[Failure]:
     return failures
 
 
-def _apply(group: list[tuple[Locked, Outcome]], verdict: Verdict, status: Status) -> None:
+def _apply(group: list[tuple[LockedTask, Outcome]], verdict: Verdict, status: Status) -> None:
     """Write the new status and the counters of tasks whose attempts ended in the same way."""
     tasks = [task for task, _ in group]
     changes: dict[str, object] = {}

@@ -1,6 +1,6 @@
 """Pauses and resumes queues. Every claim checks that its queue is not paused."""
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.db import notify
 from django_bgtasks.db.sql import batches
 from django_bgtasks.db.transactions import transactional
@@ -12,7 +12,7 @@ from django_bgtasks.store.blocking import limits
 
 def set_paused(name: str, paused: bool) -> bool:
     """Pause or resume a queue. Return whether that changed anything."""
-    name = options.queue_name(name, "The queue's name")
+    name = validators.queue_name(name, "The queue's name")
     changed = _pause(name) if paused else _resume(name)
     notify.wake([notify.ANY_QUEUE])
     return changed

@@ -18,7 +18,7 @@ from django_bgtasks.db.sql import delete_where_in
 from django_bgtasks.db.transactions import BATCH, locking, transactional
 from django_bgtasks.models import Tally
 from django_bgtasks.store.attempt import Attempt, Verdict
-from django_bgtasks.store.transitions import Locked
+from django_bgtasks.store.transitions import LockedTask
 
 # The values of `Tally.period`. A merged attempt is counted once under each of the last three.
 UNMERGED, MINUTE, HOUR, ALL_TIME = 0, 60, 3600, -1
@@ -92,7 +92,7 @@ class Tallies(dict[tuple[str, str], Counts]):
             if attempt.duration > counts.longest_run:
                 counts.longest_run = attempt.duration
 
-    def count_failures(self, rows: Iterable[Locked]) -> None:
+    def count_failures(self, rows: Iterable[LockedTask]) -> None:
         """Count failures that no attempt reported itself, such as crashes."""
         for row in rows:
             self[row.name, row.queue_name].failed += 1

@@ -28,7 +28,7 @@ from django_bgtasks.store.calls import Call, StoredOptions
 _NOTHING_FOLLOWS = "NOT has_dependants AND limit_key IS NULL"
 
 
-class Locked(NamedTuple):
+class LockedTask(NamedTuple):
     """A task that this transaction has locked, with the columns that status changes read."""
 
     id: int
@@ -53,24 +53,24 @@ class Locked(NamedTuple):
         return StoredOptions.decode(self.terms)
 
 
-def lock(ids: Collection[int], *, wait: bool = False) -> list[Locked]:
+def lock(ids: Collection[int], *, wait: bool = False) -> list[LockedTask]:
     """Lock and read tasks. Unless told to `wait`, skip those that are locked already."""
     # Transactions that all lock in the same order cannot deadlock.
     return _lock("PRIMARY", f"id IN ({id_list(ids)}) ORDER BY id", wait) if ids else []
 
 
-def lock_overdue(column: str, condition: str, *, index: str) -> list[Locked]:
+def lock_overdue(column: str, condition: str, *, index: str) -> list[LockedTask]:
     """Lock and read a batch of the matching tasks whose time in `column` has come, oldest first."""
     is_overdue = f"{column} <= {queue_dialect().now_sql()}"
     return _lock(index, f"{condition} AND {is_overdue} ORDER BY {column} LIMIT {BATCH}", wait=False)
 
 
-def _lock(index: str, where: str, wait: bool) -> list[Locked]:
+def _lock(index: str, where: str, wait: bool) -> list[LockedTask]:
     times = map(queue_dialect().until_sql, ("run_after", "unknown_since"))
     sql = f"""
-        SELECT {", ".join([*Locked._fields[:-2], *times])} FROM {tasks_by(index)}
+        SELECT {", ".join([*LockedTask._fields[:-2], *times])} FROM {tasks_by(index)}
         WHERE {where} {for_update(skip_locked=not wait)}"""
-    return list(map(Locked._make, fetch(sql)))
+    return list(map(LockedTask._make, fetch(sql)))
 
 
 def update(ids: Iterable[int], **changes: object) -> None:
@@ -79,7 +79,7 @@ def update(ids: Iterable[int], **changes: object) -> None:
 
 
 def advance(
-    tasks: Collection[Locked], *, is_due: bool, has_parents: bool = False, **changes: object
+    tasks: Collection[LockedTask], *, is_due: bool, has_parents: bool = False, **changes: object
 ) -> None:
     """Put tasks in line to run, with the status that `next_status.before_start` gives each."""
     groups: dict[tuple[Status, WaitingFor | None], list[int]] = defaultdict(list)
@@ -113,7 +113,7 @@ def admit(ids: Collection[int]) -> dict[int, str]:
     return queues
 
 
-def end(tasks: Collection[Locked], status: Status, **changes: object) -> None:
+def end(tasks: Collection[LockedTask], status: Status, **changes: object) -> None:
     """Give tasks a final status, free their slots, and tell their dependants and failure hooks."""
     if not tasks:
         return
@@ -188,11 +188,11 @@ def add_errors(problems: Mapping[int, Problem]) -> None:
     tasks.update(error_type=by_id(types, CharField()))
 
 
-def _request_admission(tasks: Collection[Locked]) -> None:
+def _request_admission(tasks: Collection[LockedTask]) -> None:
     limits.request_admission({task.limit_key: task.name for task in tasks if task.limit_key})
 
 
-def _enqueue_failure_hooks(tasks: Collection[Locked]) -> None:
+def _enqueue_failure_hooks(tasks: Collection[LockedTask]) -> None:
     calls = []
     for task in tasks:
         stored = task.options

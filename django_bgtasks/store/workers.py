@@ -11,10 +11,10 @@ from django_bgtasks.status import Status
 from django_bgtasks.store import complete, transitions
 from django_bgtasks.store.attempt import Outcome, Problem, Verdict
 from django_bgtasks.store.complete import Failure
-from django_bgtasks.store.transitions import Locked
+from django_bgtasks.store.transitions import LockedTask
 
 # Says which outcome to record for a task that is taken from its worker.
-Judge = Callable[[Locked], Outcome]
+OutcomeOf = Callable[[LockedTask], Outcome]
 
 
 def register(worker_id: int, details: Mapping[str, object]) -> None:
@@ -41,7 +41,7 @@ def unregister(worker_id: int) -> None:
 
 
 @transactional
-def bury_silent(is_trusted: Callable[[], bool] = lambda: True) -> list[str]:
+def remove_silent(is_trusted: Callable[[], bool] = lambda: True) -> list[str]:
     """Remove the workers whose heartbeat is older than `DEAD_AFTER`. Return their names.
 
     None is removed unless `is_trusted()`, since after an outage every heartbeat looks old. It is
@@ -69,7 +69,7 @@ def crashed(reason: str) -> Outcome:
 
 def release(
     worker_id: int,
-    judge: Judge,
+    judge: OutcomeOf,
     keep: Collection[tuple[int, int]] = (),
     failed: list[Failure] | None = None,
 ) -> tuple[int, list[Failure], bool]:
@@ -89,7 +89,9 @@ def release(
 
 
 @transactional
-def _release(claims: dict[int, int | None], judge: Judge, failed: list[Failure]) -> tuple[int, int]:
+def _release(
+    claims: dict[int, int | None], judge: OutcomeOf, failed: list[Failure]
+) -> tuple[int, int]:
     """Return how many tasks were taken, and how many were skipped as locked."""
     tasks = transitions.lock(claims)
     outcomes = [(task, judge(task)) for task in tasks if task.claim == claims[task.id]]
@@ -103,3 +105,10 @@ def committed(failures: Collection[Failure]) -> list[Failure]:
     errors = TaskError.objects.filter(task_id__in=among(task.id for task, _ in failures))
     stored = set(errors.values_list("task_id", "attempt", "type"))
     return [failure for error, failure in by_error.items() if error in stored]
+
+
+def mark_stalled(stalled: Collection[int], *, of: Collection[int]) -> None:
+    """Mark the `stalled` workers, and clear the mark of the rest `of` these."""
+    rows = WorkerProcess.objects.filter(pk__in=of)
+    rows.filter(pk__in=stalled).update(is_stalled=True)
+    rows.exclude(pk__in=stalled).update(is_stalled=False)

@@ -110,7 +110,7 @@ class Definition:
         """Make every `BackgroundTask` of this definition work out its options again."""
         vars(self).pop("resolved", None)
 
-    def policy_under(self, stored: StoredOptions) -> ResolvedOptions:
+    def options_for(self, stored: StoredOptions) -> ResolvedOptions:
         """Return the options for running one task: those stored with it, over `resolved`."""
         resolved = self.resolved
         if stored.backend is not None and self.for_backend is not None:
@@ -118,8 +118,8 @@ class Definition:
         given = {k: v for k in options.STORED if (v := getattr(stored, k)) is not None}
         return ResolvedOptions(**vars(resolved) | given)
 
-    def retries_under(self, stored: StoredOptions) -> int:
-        return int(self.policy_under(stored).retries)
+    def retries_for(self, stored: StoredOptions) -> int:
+        return int(self.options_for(stored).retries)
 
     def enqueue_options(
         self, using: Mapping[str, Any], hook_of: tuple[str, ...] = ()

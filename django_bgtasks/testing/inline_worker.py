@@ -9,18 +9,18 @@ from asgiref.sync import async_to_sync
 from django.db.models import QuerySet
 from django.db.transaction import TransactionManagementError
 
-from django_bgtasks import options, registry
+from django_bgtasks import registry, validators
 from django_bgtasks.exceptions import Interruption
 from django_bgtasks.models import Queue, Task
 from django_bgtasks.status import Status
-from django_bgtasks.store import agenda, claim, complete, skipping
+from django_bgtasks.store import claim, complete, next_due, skipping
 from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Verdict
 from django_bgtasks.store.stats import Tallies
 from django_bgtasks.testing import savepoints
 from django_bgtasks.worker import logs
-from django_bgtasks.worker.engine import verdicts
+from django_bgtasks.worker.engine import outcomes
 from django_bgtasks.worker.engine.runner import Runner
-from django_bgtasks.worker.supervisor.housekeeping import CHORES
+from django_bgtasks.worker.supervisor.housekeeping import HOUSEKEEPING_STEPS
 from django_bgtasks.worker.thread_connections import blank_context
 
 # Anything else is meant for the test run: Ctrl-C, `pytest.fail()`, a test's timeout.
@@ -62,15 +62,15 @@ def _unfinished_in(queues: str | Iterable[str] | None) -> QuerySet[Task]:
     if queues is None:
         return tasks
     names = queues.split(",") if isinstance(queues, str) else queues
-    return tasks.filter(queue_name__in=[options.queue_name(name, "queues") for name in names])
+    return tasks.filter(queue_name__in=[validators.queue_name(name, "queues") for name in names])
 
 
 def _due_tasks(unfinished: QuerySet[Task], delayed: bool) -> Iterator[tuple[int, str, str]]:
     """Do the housekeeping that is due, yield the most urgent task of all queues, and repeat."""
     ready = unfinished.filter(status=Status.READY).order_by("claim_order", "id")
     while True:
-        due_in = agenda.read()._asdict()
-        if sum(step() for name, step in CHORES.items() if due_in[name] <= 0):
+        due_in = next_due.read()._asdict()
+        if sum(step() for name, step in HOUSEKEEPING_STEPS.items() if due_in[name] <= 0):
             continue
         if first := ready.values_list("id", "name", "queue_name").first():
             yield first
@@ -81,7 +81,7 @@ def _due_tasks(unfinished: QuerySet[Task], delayed: bool) -> Iterator[tuple[int,
 def _run(runner: Runner, attempt: Attempt) -> BaseException | None:
     """Run one attempt in a fresh context, and return what it raised, if anything."""
     if (definition := registry.by_name.get(attempt.name)) is None:
-        attempt.outcome = verdicts.of_unknown(attempt)
+        attempt.outcome = outcomes.of_unknown(attempt)
         return None
     attempt.definition = definition
     if not definition.is_async:
@@ -94,7 +94,7 @@ def _run(runner: Runner, attempt: Attempt) -> BaseException | None:
 
 def _record(attempt: Attempt, tallies: Tallies) -> None:
     if not attempt.is_recorded:
-        logs.report_failures(complete.record([attempt], wait=True).condemned, tallies)
+        logs.report_failures(complete.record([attempt], wait=True).new_failures, tallies)
     tallies.count([attempt])
 
 

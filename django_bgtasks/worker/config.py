@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Self
 
-from django_bgtasks import conf, options
+from django_bgtasks import conf, validators
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +27,10 @@ class Config:
     @classmethod
     def of(cls, where: str, **given: object) -> Self:
         """Check the `given` options, and use the setting for each that is missing or None."""
-        rules = {field.name: conf.RULES[field.name.upper()] for field in fields(cls)}
+        rules = {field.name: conf.KEYS[field.name.upper()] for field in fields(cls)}
         defaults = {name: getattr(conf.settings, name.upper()) for name in rules}
         given = {name: value for name, value in given.items() if value is not None}
-        return cls(**defaults | options.clean(given, rules, where))
+        return cls(**defaults | validators.clean(given, rules, where))
 
     def describe(self) -> str:
         queues = ", ".join(f"{name}:{weight}" for name, weight in (self.queues or {}).items())

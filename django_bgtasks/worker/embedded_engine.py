@@ -8,7 +8,7 @@ from django_bgtasks.exceptions import ClaimLost, WorkerStopped
 from django_bgtasks.store.attempt import HANDED_BACK, current_attempt
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.engine.engine import Engine
-from django_bgtasks.worker.engine.slots import Deadlines
+from django_bgtasks.worker.engine.shared_state import SharedState
 from django_bgtasks.worker.supervisor.heartbeat import new_worker_id
 from django_bgtasks.worker.supervisor.maintenance import Maintenance
 
@@ -20,7 +20,7 @@ class EmbeddedEngine:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._shared = Deadlines(config.threads + config.async_tasks, shared=False)
+        self._shared = SharedState(config.threads + config.async_tasks, shared=False)
         self._maintenance = maintenance = Maintenance(
             config, self._on_lost, on_registered=lambda: self._engine.hint(notify.ANY_QUEUE)
         )

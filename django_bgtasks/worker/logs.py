@@ -72,7 +72,7 @@ def _labels(name: str, task_id: int, attempt: int) -> dict[str, object]:
     return {"bgtask_name": name, "bgtask_id": task_id, "bgtask_attempt": attempt}
 
 
-def report_failures(failures: "Iterable[Failure]", tallies: "Tallies | None" = None) -> None:
+def report_failures(failures: "Iterable[Failure]", tallies: "Tallies") -> None:
     """Log and count the final failures that the runner did not see, such as crashes."""
     for row, problem in failures:
         logger.error(
@@ -80,5 +80,4 @@ def report_failures(failures: "Iterable[Failure]", tallies: "Tallies | None" = N
             *(row.name, row.id, row.attempts, problem.type, problem.message),
             extra=_labels(row.name, row.id, row.attempts),
         )
-        if tallies is not None:
-            tallies.count_failures([row])
+        tallies.count_failures([row])

@@ -16,7 +16,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 from asgiref.sync import ThreadSensitiveContext
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.conf import settings
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.scheduling.durations import to_seconds
@@ -40,10 +40,10 @@ class PollerOptions(TypedDict, total=False):
 
 
 _RULES = {
-    "threads": options.whole_number(1, 1000),
-    "idle_sleep": options.positive_seconds,
-    "max_idle_sleep": options.positive_seconds,
-    "immediate_resume": options.flag,
+    "threads": validators.whole_number(1, 1000),
+    "idle_sleep": validators.positive_seconds,
+    "max_idle_sleep": validators.positive_seconds,
+    "immediate_resume": validators.flag,
 }
 
 
@@ -62,7 +62,7 @@ class Poller(Hosted):
         update_wrapper(self, source, updated=())
         self.source = source
         self.name = f"{source.__module__}.{source.__qualname__}"
-        cleaned = options.clean(given, _RULES, self.name)
+        cleaned = validators.clean(given, _RULES, self.name)
         self.threads: int = cleaned.get("threads", 1)
         self.immediate_resume: bool = cleaned.get("immediate_resume", True)
         longest = cleaned.get("max_idle_sleep")

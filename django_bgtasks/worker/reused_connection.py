@@ -14,7 +14,7 @@ from django_bgtasks.db.dialect import network_timeout
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.store.attempt import current_attempt
 from django_bgtasks.worker.connections import answers
-from django_bgtasks.worker.reuse import AttributeSnapshot, may_change_session
+from django_bgtasks.worker.leftovers import AttributeSnapshot, may_change_session
 
 # An open connection is pinged at most this often. In between, only its socket is checked.
 PING_EVERY = 0.25

@@ -23,7 +23,7 @@ from django.urls import set_script_prefix
 
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.worker.engine import event_loops
-from django_bgtasks.worker.reuse import Attributes, access_watcher
+from django_bgtasks.worker.leftovers import Attributes
 from django_bgtasks.worker.reused_connection import PING_EVERY, ReusedConnection
 
 # An idle thread closes connections that no task has used for this long.
@@ -64,9 +64,6 @@ class ThreadConnections:
         self._prepared_at = self._used_at = 0.0
         self._loop = event_loops.running()
         self._replaced = django_db.connections.all(initialized_only=True)
-        # Whether anything has accessed one of the connections since the last `reset()`.
-        self._is_touched = True
-        self._watchers = [access_watcher(db, self._on_access) for db in self.connections]
         self.install()
 
     @property
@@ -100,8 +97,6 @@ class ThreadConnections:
 
     def reset(self) -> None:
         """Undo all that a task, its middleware and its receivers did to the connections."""
-        if not self._is_touched:
-            return
         if self._used:
             with suppress(TransactionManagementError):
                 self.tidy()
@@ -109,9 +104,6 @@ class ThreadConnections:
             if each.has_session_state:
                 each.close()
             each.attributes.take()
-        self._is_touched = False
-        for watch in self._watchers:
-            watch()
 
     def take_attributes(self) -> list[Attributes]:
         """Remove the attributes that a task has set on the connections, and return them."""
@@ -151,9 +143,6 @@ class ThreadConnections:
             del django_db.connections[db.alias]
         for db in self._replaced:
             django_db.connections[db.alias] = db
-
-    def _on_access(self) -> None:
-        self._is_touched = True
 
     def _release_scarce(self) -> None:
         for each in self._all:

@@ -12,7 +12,7 @@ from django_bgtasks import checks
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
 from django_bgtasks.management.database import describe_error
 from django_bgtasks.management.subcommands import SUBCOMMANDS
-from django_bgtasks.management.subcommands.base import Exit, failure
+from django_bgtasks.management.subcommands.base import ExitCode, failure
 from django_bgtasks.management.terminal import Terminal
 
 
@@ -74,11 +74,11 @@ class Command(BaseCommand):
             SUBCOMMANDS[options["subcommand"]](Namespace(**options), terminal).run()
             self.stdout.flush()
         except (InvalidOption, UnknownTask) as error:
-            raise failure(str(error), Exit.USAGE) from None
+            raise failure(str(error), ExitCode.USAGE) from None
         except DatabaseError as error:
-            raise failure(describe_error(error), Exit.DATABASE) from None
+            raise failure(describe_error(error), ExitCode.DATABASE) from None
         except KeyboardInterrupt:
-            raise failure("Interrupted. Changes so far are kept.", Exit.INTERRUPTED) from None
+            raise failure("Interrupted. Changes so far are kept.", ExitCode.INTERRUPTED) from None
         except BrokenPipeError:
             # A reader such as `head` has closed the pipe. The flush at exit must not fail too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,7 @@ from typing import ClassVar
 from django.db.models import QuerySet
 
 from django_bgtasks.db.sql import among
-from django_bgtasks.management.subcommands.base import Exit, Subcommand, add_filters, failure
+from django_bgtasks.management.subcommands.base import ExitCode, Subcommand, add_filters, failure
 from django_bgtasks.management.terminal import pluralized
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import filters
@@ -48,21 +48,23 @@ class TaskAction(Subcommand):
         add_filters(parser)
 
     def run(self) -> None:
-        ids, flags = self.ids(self.given.ids), self.filter_flags()
-        if self.given.ids and (flags or self.given.all):
-            raise failure("Ids cannot be combined with filters or --all.", Exit.USAGE)
-        if not (ids or flags or self.given.all):
-            raise failure("Select tasks by id, by a filter such as --name, or --all.", Exit.USAGE)
+        ids, flags = self.ids(self.args.ids), self.filter_flags()
+        if self.args.ids and (flags or self.args.all):
+            raise failure("Ids cannot be combined with filters or --all.", ExitCode.USAGE)
+        if not (ids or flags or self.args.all):
+            raise failure(
+                "Select tasks by id, by a filter such as --name, or --all.", ExitCode.USAGE
+            )
         if len(ids) > _MAX_IDS:
-            raise failure(f"Give at most {_MAX_IDS:,} ids at once, or use filters.", Exit.USAGE)
+            raise failure(f"Give at most {_MAX_IDS:,} ids at once, or use filters.", ExitCode.USAGE)
         tasks = Task.objects.filter(pk__in=among(ids)) if ids else self._matching(flags)
         skipped = self._skipped(ids, tasks) if ids else {}
         tasks = tasks.filter(status_in(*self.statuses))
-        count = tasks.count() if self.given.dry_run else self._apply(tasks)
+        count = tasks.count() if self.args.dry_run else self._apply(tasks)
 
-        self.terminal.json({"changed": count, "skipped": skipped, "dry_run": self.given.dry_run})
-        if self.given.dry_run:
-            self.terminal.line(f"Would {self.given.subcommand} {pluralized(count)}.")
+        self.terminal.json({"changed": count, "skipped": skipped, "dry_run": self.args.dry_run})
+        if self.args.dry_run:
+            self.terminal.line(f"Would {self.args.subcommand} {pluralized(count)}.")
         else:
             self.terminal.say(f"{self.past_tense} {pluralized(count)}.")
             self.report_more(tasks)
@@ -75,10 +77,10 @@ class TaskAction(Subcommand):
         """Print anything more that the user should know about the changed `tasks`."""
 
     def _matching(self, flags: dict[str, str]) -> QuerySet[Task]:
-        wanted = filters.read(flags, self.given.subcommand)
+        wanted = filters.read(flags, self.args.subcommand)
         if not set(wanted.statuses) <= set(self.statuses):
             allowed, done = _join_with_or(self.statuses), self.past_tense.lower()
-            raise failure(f"Only a task that is {allowed} can be {done}.", Exit.USAGE)
+            raise failure(f"Only a task that is {allowed} can be {done}.", ExitCode.USAGE)
         return listing.matching(replace(wanted, statuses=wanted.statuses or self.default_statuses))
 
     def _skipped(self, ids: list[int], tasks: QuerySet[Task]) -> dict[int, str | None]:

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from django.core.management.base import CommandError
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.management.terminal import Terminal, escape
-from django_bgtasks.options import Rule
 from django_bgtasks.presentation import filters
+from django_bgtasks.validators import Validator
 
 _SHORT_FLAGS = {
     "queue_name": "--queue",
@@ -23,7 +23,7 @@ _SHORT_FLAGS = {
 }
 
 
-class Exit(IntEnum):
+class ExitCode(IntEnum):
     """The exit codes of a subcommand that fails."""
 
     FAILURE = 1
@@ -32,7 +32,7 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
-class Once(Action):
+class StoreOnce(Action):
     """Stores a flag's value and refuses a second one, where argparse would keep the last."""
 
     def __call__(
@@ -49,7 +49,7 @@ class Subcommand(ABC):
     help: ClassVar[str]
 
     def __init__(self, given: Namespace, terminal: Terminal) -> None:
-        self.given = given
+        self.args = given
         self.terminal = terminal
 
     @classmethod
@@ -59,9 +59,9 @@ class Subcommand(ABC):
     @abstractmethod
     def run(self) -> None: ...
 
-    def clean(self, what: str, value: object, rule: Rule) -> Any:
+    def clean(self, what: str, value: object, rule: Validator) -> Any:
         """Clean one value with `rule`, or raise `InvalidOption`, which names it as `what`."""
-        return options.clean({what: value}, {what: rule}, self.given.subcommand)[what]
+        return validators.clean({what: value}, {what: rule}, self.args.subcommand)[what]
 
     def ids(self, words: Iterable[str]) -> list[int]:
         """Read task ids that are separated by commas or spaces, without repeats."""
@@ -70,7 +70,7 @@ class Subcommand(ABC):
 
     def filter_flags(self) -> dict[str, str]:
         """Return the text of each filter on the command line."""
-        given = {name: getattr(self.given, name) for name in filters.FILTERS}
+        given = {name: getattr(self.args, name) for name in filters.FILTERS}
         if given["status"] is not None:
             given["status"] = ",".join(given["status"])
         return {name: value for name, value in given.items() if value is not None}
@@ -84,10 +84,10 @@ def flags(name: str) -> list[str]:
 def add_filters(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("filters")
     for name, each in filters.FILTERS.items():
-        action: str | type[Action] = "append" if name == "status" else Once
+        action: str | type[Action] = "append" if name == "status" else StoreOnce
         group.add_argument(*flags(name), dest=name, action=action, metavar="VALUE", help=each.help)
 
 
-def failure(message: str, code: Exit = Exit.FAILURE) -> CommandError:
+def failure(message: str, code: ExitCode = ExitCode.FAILURE) -> CommandError:
     """Return the error to raise, with any control characters in `message` escaped."""
     return CommandError(escape(message), returncode=code)

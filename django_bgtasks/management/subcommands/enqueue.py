@@ -7,7 +7,13 @@ from math import inf
 from typing import Any
 
 from django_bgtasks import options, registry
-from django_bgtasks.management.subcommands.base import Exit, Once, Subcommand, failure, flags
+from django_bgtasks.management.subcommands.base import (
+    ExitCode,
+    StoreOnce,
+    Subcommand,
+    failure,
+    flags,
+)
 from django_bgtasks.management.subcommands.tasks import show
 from django_bgtasks.models import Task
 from django_bgtasks.options import Format
@@ -32,14 +38,14 @@ class Enqueue(Subcommand):
         add(
             "--args",
             dest="json_args",
-            action=Once,
+            action=StoreOnce,
             metavar="JSON",
             help="Arguments as a JSON array.",
         )
         add(
             "--kwargs",
             dest="json_kwargs",
-            action=Once,
+            action=StoreOnce,
             metavar="JSON",
             help="Keywords as a JSON object.",
         )
@@ -49,20 +55,25 @@ class Enqueue(Subcommand):
             elif option.format is Format.TASK_IDS:
                 add(*flags(name), action="append", metavar="IDS", help=option.help)
             else:
-                add(*flags(name), dest=name, action=Once, metavar="X", help=option.help)
+                add(*flags(name), dest=name, action=StoreOnce, metavar="X", help=option.help)
         add("--wait", action="store_true", help="Wait until it ends. Exit 1 unless it succeeded.")
-        add("--wait-for", action=Once, metavar="DURATION", help="The same, for at most this long.")
+        add(
+            "--wait-for",
+            action=StoreOnce,
+            metavar="DURATION",
+            help="The same, for at most this long.",
+        )
 
     def run(self) -> None:
         timeout = inf
-        if self.given.wait_for is not None:
-            timeout = self.clean("--wait-for", self.given.wait_for, times.duration).total_seconds()
-        definition = registry.find(self.given.task.strip())
+        if self.args.wait_for is not None:
+            timeout = self.clean("--wait-for", self.args.wait_for, times.duration).total_seconds()
+        definition = registry.find(self.args.task.strip())
         configured = definition.task.using(**self._options())
         args, kwargs = self._arguments(definition)
         task = configured.enqueue(*args, **kwargs)
         message = f"Enqueued {task.name} #{task.pk} on {task.queue_name}. It is {task.status}."
-        if self.given.wait or self.given.wait_for is not None:
+        if self.args.wait or self.args.wait_for is not None:
             self.terminal.note(message)
             self._wait(task, time.monotonic() + timeout)
         else:
@@ -72,25 +83,27 @@ class Enqueue(Subcommand):
     def _options(self) -> dict[str, Any]:
         using: dict[str, object] = {}
         for name, option in options.USING.items():
-            if (value := getattr(self.given, name)) is None:
+            if (value := getattr(self.args, name)) is None:
                 continue
             if option.format is Format.BOOLEAN_OR_STRING:
                 value = _BOOLEANS.get(value.strip().lower(), value)
             elif option.format is Format.TASK_IDS and not (value := self.ids(value)):
-                raise failure(f"{flags(name)[0]} is empty. Give it the ids of tasks.", Exit.USAGE)
+                raise failure(
+                    f"{flags(name)[0]} is empty. Give it the ids of tasks.", ExitCode.USAGE
+                )
             using[name] = value
         return filters.using_options(using)
 
     def _arguments(self, definition: Definition) -> arguments.Arguments:
-        texts = {"args": self.given.json_args, "kwargs": self.given.json_kwargs}
+        texts = {"args": self.args.json_args, "kwargs": self.args.json_kwargs}
         as_json = {name: text.lstrip("\ufeff") for name, text in texts.items() if text is not None}
-        if as_json and self.given.words:
+        if as_json and self.args.words:
             raise failure(
-                "Give arguments as words or with --args and --kwargs, not both.", Exit.USAGE
+                "Give arguments as words or with --args and --kwargs, not both.", ExitCode.USAGE
             )
         if as_json:
             return arguments.from_json(definition, **as_json)
-        return arguments.from_words(definition, self.given.words)
+        return arguments.from_words(definition, self.args.words)
 
     def _wait(self, task: Task, deadline: float) -> None:
         while not task.has_ended and (left := deadline - time.monotonic()) > 0:

@@ -55,7 +55,7 @@ class Health(Subcommand):
         )
 
     def run(self) -> None:
-        timeout = self.clean("--timeout", self.given.timeout, times.duration).total_seconds()
+        timeout = self.clean("--timeout", self.args.timeout, times.duration).total_seconds()
         # The check runs in a thread, as a query on a dead connection may never return.
         future: Future[Report] = Future()
         Thread(target=self._check_in_thread, args=[future], daemon=True).start()
@@ -91,15 +91,15 @@ class Health(Subcommand):
             future.set_exception(error)
 
     def _check(self) -> Report:
-        host = socket.gethostname() if self.given.host is None else self.given.host.strip()
+        host = socket.gethostname() if self.args.host is None else self.args.host.strip()
         workers = [
             state
             for state in overview.workers()
-            if self.given.any_host or state.process.hostname.casefold() == host.casefold()
+            if self.args.any_host or state.process.hostname.casefold() == host.casefold()
         ]
         ids = [state.process.pk for state in workers]
         stuck = stuck_tasks(overview.stuck().filter(worker_id__in=ids))
-        where = "any host" if self.given.any_host else repr(host)
+        where = "any host" if self.args.any_host else repr(host)
         problems = []
         if not workers:
             problems.append(f"No worker is registered on {where}.")
@@ -112,7 +112,7 @@ class Health(Subcommand):
             "The database may be out of connections; the worker's log has the error."
             for state in health.with_status(workers, WorkerStatus.STALLED)
         ]
-        if stuck and self.given.fail_on_stuck:
+        if stuck and self.args.fail_on_stuck:
             problems.append(f"Stuck: {pluralized(len(stuck))}.")
         return Report(problems, workers, stuck)
 

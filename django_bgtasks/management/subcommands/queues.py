@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from typing import ClassVar
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.management.subcommands.base import Subcommand, failure
 from django_bgtasks.store import queues
 from django_bgtasks.store.reports import overview
@@ -21,8 +21,8 @@ class SetPaused(Subcommand):
         parser.add_argument("queues", nargs="+", metavar="QUEUE", help="The queue's name.")
 
     def run(self) -> None:
-        words = [word for given in self.given.queues for word in given.split(",")]
-        names = [self.clean("a queue's name", word, options.queue_name) for word in words]
+        words = [word for given in self.args.queues for word in given.split(",")]
+        names = [self.clean("a queue's name", word, validators.queue_name) for word in words]
         known = [state.name for state in overview.queues(cap=1000)]
         changed = {name: queues.set_paused(name, self.paused) for name in dict.fromkeys(names)}
         self.terminal.json(
@@ -32,7 +32,7 @@ class SetPaused(Subcommand):
             self.terminal.say((self.changed_text if has_changed else self.unchanged_text) % name)
         for name in changed:
             if name not in known:
-                hint = options.suggest(name, known) if known else ""
+                hint = validators.suggest(name, known) if known else ""
                 message = f"No task or worker has used the queue {name!r}. {hint}".rstrip()
                 # A queue may be paused before its first task. But a paused queue is always
                 # known, so resuming an unknown one is a typo that leaves the real one paused.

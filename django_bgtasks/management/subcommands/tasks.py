@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser
 
-from django_bgtasks import options
+from django_bgtasks import validators
 from django_bgtasks.management.subcommands.base import Subcommand, add_filters, failure
 from django_bgtasks.management.terminal import Terminal, pluralized
 from django_bgtasks.models import Task
@@ -30,7 +30,7 @@ class List(Subcommand):
         add_filters(parser)
 
     def run(self) -> None:
-        limit = self.clean("--limit", self.given.limit, options.whole_number(1, _MAX_LIMIT))
+        limit = self.clean("--limit", self.args.limit, validators.whole_number(1, _MAX_LIMIT))
         tasks = self._find(filters.read(self.filter_flags(), "list"), limit + 1)
         self.terminal.json(tasks[:limit])
         if tasks:
@@ -46,7 +46,7 @@ class List(Subcommand):
         while True:
             size = min(_PAGE_SIZE, count - len(tasks))
             page = listing.page(
-                filters, cursor=cursor, size=size, oldest_first=self.given.oldest_first
+                filters, cursor=cursor, size=size, oldest_first=self.args.oldest_first
             )
             tasks += map(serializers.summary, page.tasks)
             if (cursor := page.next_cursor) is None or len(tasks) == count:
@@ -64,7 +64,7 @@ class Show(Subcommand):
         parser.add_argument("id", help="The task's id.")
 
     def run(self) -> None:
-        task_id = self.clean("the id", self.given.id, filters.row_id)
+        task_id = self.clean("the id", self.args.id, filters.row_id)
         if (task := Task.objects.filter(pk=task_id).first()) is None:
             raise failure(f"There is no task {task_id}. It may have been pruned.")
         show(serializers.detail(task), self.terminal)

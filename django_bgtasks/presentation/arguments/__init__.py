@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from django_bgtasks import codec, options
+from django_bgtasks import codec, validators
 from django_bgtasks.exceptions import InvalidOption, Unstorable
 from django_bgtasks.presentation.arguments.values import Json, Parameter, load
 from django_bgtasks.task.definition import Definition
@@ -36,7 +36,7 @@ def from_json(
     definition: Definition,
     args: Json = "[]",
     kwargs: Json = "{}",
-    read: Callable[[Parameter, Json], object] = Parameter.from_json,
+    read: Callable[[Parameter, msgspec.Raw], object] = Parameter.from_json,
 ) -> Arguments:
     """Convert a JSON array and object. `InvalidOption.option` says which of the two is wrong."""
     given = {}
@@ -98,7 +98,7 @@ def _match(
     any_keyword = kinds.get(inspect.Parameter.VAR_KEYWORD)
     for name in keywords:
         if name not in names and any_keyword is None and definition.is_signature_certain:
-            hint = options.suggest(name, names) if names else "It takes no keywords."
+            hint = validators.suggest(name, names) if names else "It takes no keywords."
             raise InvalidOption(
                 f"{definition.name} has no parameter {name!r:.100}. {hint}", "kwargs"
             )

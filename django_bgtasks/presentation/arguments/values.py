@@ -17,7 +17,7 @@ from django.core.exceptions import ObjectDoesNotExist, ValidationError
 from django.db import router
 from django.db.models import Model
 
-from django_bgtasks import codec, options
+from django_bgtasks import codec, validators
 from django_bgtasks.scheduling import times
 
 Json = str | bytes | msgspec.Raw
@@ -134,7 +134,7 @@ def _fetch(model: type[Model], key: object) -> Model:
     # The default manager, so that a row which the project hides stays hidden.
     rows = model._default_manager.using(router.db_for_write(model))
     try:
-        return rows.get(pk=options.text(1000)(str(key), "A key"))
+        return rows.get(pk=validators.text(1000)(str(key), "A key"))
     except (ObjectDoesNotExist, ValidationError, ValueError):
         raise ValueError(f"No {model.__name__} has the key {key!r:.100}") from None
 

@@ -29,7 +29,7 @@ from django_bgtasks.store import transitions
 from django_bgtasks.store.attempt import Problem
 from django_bgtasks.store.blocking import rechecks
 from django_bgtasks.store.calls import StoredOptions
-from django_bgtasks.store.transitions import Locked
+from django_bgtasks.store.transitions import LockedTask
 
 
 class Edge(NamedTuple):
@@ -101,7 +101,7 @@ def _lock_unchecked(after: int, busy: set[int]) -> list[Edge]:
     return list(map(Edge._make, fetch(sql)))
 
 
-def _lock_both_ends(edges: list[Edge]) -> tuple[dict[int, Locked], set[int]]:
+def _lock_both_ends(edges: list[Edge]) -> tuple[dict[int, LockedTask], set[int]]:
     """Return the tasks that were locked by id, and the ids of those that others have locked."""
     # Under the dependant's lock, two workers cannot each miss the other's last edge.
     ids = {edge.task_id for edge in edges}
@@ -152,13 +152,13 @@ def _check(edges: list[Edge]) -> tuple[int, set[int]]:
     return sum(map(len, states.values())), busy
 
 
-def _is_met(task: Locked, parent: Locked | None) -> bool:
+def _is_met(task: LockedTask, parent: LockedTask | None) -> bool:
     if parent is not None and parent.status == Status.SUCCEEDED:
         return True
     return task.options.even_if_failed and (parent is None or parent.status in ENDED)
 
 
-def _advance_if_free(tasks: Mapping[int, Locked]) -> None:
+def _advance_if_free(tasks: Mapping[int, LockedTask]) -> None:
     """Advance those of the tasks whose edges are all met."""
     if not tasks:
         return
@@ -196,12 +196,12 @@ def _cancel(problems: Mapping[int, Problem]) -> None:
     _end(_lock_waiting(problems), Status.CANCELLED, problems)
 
 
-def _lock_waiting(ids: Collection[int]) -> list[Locked]:
+def _lock_waiting(ids: Collection[int]) -> list[LockedTask]:
     tasks = transitions.lock(ids, wait=True)
     return [task for task in tasks if task.waiting_for == WaitingFor.TASKS]
 
 
-def _end(tasks: list[Locked], status: Status, problems: Mapping[int, Problem]) -> None:
+def _end(tasks: list[LockedTask], status: Status, problems: Mapping[int, Problem]) -> None:
     transitions.add_errors({task.id: problems[task.id] for task in tasks})
     transitions.end(tasks, status)
 

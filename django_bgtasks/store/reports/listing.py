@@ -18,10 +18,10 @@ from django_bgtasks.db import clock, queue_dialect
 from django_bgtasks.db.sql import among, batches
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
-from django_bgtasks.options import LARGEST_ID
 from django_bgtasks.status import IN_STATUS_INDEX, Status, status_in
 from django_bgtasks.store.reports import scans
 from django_bgtasks.store.reports.scans import Scan
+from django_bgtasks.validators import LARGEST_ID
 
 # How many rows of one index a page may look at. Matching text costs more for each row.
 WINDOW = 50_000

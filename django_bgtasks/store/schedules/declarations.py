@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
 
-from django_bgtasks import codec, options, registry
+from django_bgtasks import codec, registry, validators
 from django_bgtasks.conf import settings
 from django_bgtasks.db import clock
 from django_bgtasks.db.fields import Now
@@ -69,7 +69,7 @@ def _read(name: str, given: object) -> Declaration:
         raise ValidationError(f"It must be a dict such as {example}, not {given!r:.100}.")
     for key in given:
         if key not in _SETTING_KEYS:
-            hint = options.suggest(key, _SETTING_KEYS)
+            hint = validators.suggest(key, _SETTING_KEYS)
             raise ValidationError(f"A schedule has no {key!r}. {hint}")
     fields = timetable.clean({**given, "name": name})
     args, kwargs = timetable.clean_arguments(given.get("args"), given.get("kwargs"))

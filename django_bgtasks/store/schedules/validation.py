@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from django.core.exceptions import ValidationError
 
-from django_bgtasks import codec, options, registry
+from django_bgtasks import codec, registry, validators
 from django_bgtasks.db import clock
 from django_bgtasks.exceptions import InvalidOption, Undecodable, UnknownTask, Unstorable
 from django_bgtasks.models import Schedule
@@ -38,7 +38,7 @@ def validate_new(row: Schedule, now: datetime) -> None:
 def apply_edit(row: Schedule, changes: Mapping[str, object], now: datetime) -> None:
     """Make a person's `changes` to `row`, and validate it."""
     if unknown := sorted(set(changes) - _EDITABLE):
-        hint = options.suggest(unknown[0], _EDITABLE)
+        hint = validators.suggest(unknown[0], _EDITABLE)
         raise ValidationError(f"A schedule has no {unknown[0]!r} that can be changed. {hint}")
     changed = assign(row, changes)
     if row.is_declared and (fixed := sorted(changed & _DEFINITION)):
@@ -57,11 +57,11 @@ def assign(row: Schedule, values: Mapping[str, object]) -> set[str]:
 
 def validate(row: Schedule, changed: Collection[str], now: datetime) -> None:
     """Clean the `changed` fields and update what depends on them, or raise `ValidationError`."""
-    _cleaned(row, "task_name", options.unbound)
+    _cleaned(row, "task_name", validators.unbound)
     if "status" in changed:
         row.status = _cleaned(row, "status", _on_or_off)
     if "run_count" in changed:
-        row.run_count = _cleaned(row, "run_count", options.whole_number(0))
+        row.run_count = _cleaned(row, "run_count", validators.whole_number(0))
     if "next_run_at" in changed and row.next_run_at is not None:
         row.next_run_at = _cleaned(row, "next_run_at", timetable.instant)
     # However broken a schedule is, it can be switched off.
@@ -161,7 +161,7 @@ def _is_same(row: Schedule, name: str, value: object) -> bool:
 
 
 def _normalised(name: str, value: object) -> object:
-    options.unbound(value, name)
+    validators.unbound(value, name)
     if name in ("args", "kwargs"):
         return codec.encode(list(value) if isinstance(value, tuple) else value)
     return timetable.clean_field(name, value) if name in timetable.RULES else unambiguous(value)
@@ -180,7 +180,7 @@ def _on_or_off(value: object, what: str) -> str:
     return status
 
 
-def _cleaned(row: Schedule, name: str, rule: options.Rule) -> Any:
+def _cleaned(row: Schedule, name: str, rule: validators.Validator) -> Any:
     try:
         return rule(getattr(row, name), name)
     except (TypeError, ValueError) as error:

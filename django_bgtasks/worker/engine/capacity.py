@@ -38,7 +38,7 @@ class Take(NamedTuple):
 
     size: int
     # Whether to take nothing while several other large claims are under way.
-    gives_way: bool = False
+    skips_if_crowded: bool = False
 
 
 class Pick(NamedTuple):

@@ -49,12 +49,14 @@ class Claimer:
             knows_async_tasks=knows_async_tasks,
         )
 
-    def take(self, cursor: QueueCursor, count: int, *, gives_way: bool) -> bool:
+    def take(self, cursor: QueueCursor, count: int, *, skips_if_crowded: bool) -> bool:
         """Claim the queue's next `count` tasks. Return whether it may have more."""
         began = monotonic()
         limit, byte_limit = self._limits.allow(count), self._byte_limit()
         after = cursor.position if began < cursor.full_pass_at else None
-        attempts = self._claim(cursor, limit, byte_limit, after=after, gives_way=gives_way)
+        attempts = self._claim(
+            cursor, limit, byte_limit, after=after, skips_if_crowded=skips_if_crowded
+        )
         if after is None:
             cursor.full_pass_at = monotonic() + pause_after_scan(began)
         is_full = len(attempts) == limit or sum([each.size for each in attempts]) >= byte_limit
@@ -109,7 +111,7 @@ class Claimer:
         byte_limit: int,
         *,
         after: Position | None = None,
-        gives_way: bool = False,
+        skips_if_crowded: bool = False,
         suspects_near: int | None = None,
         choose: Callable[[list[Candidate]], list[Candidate]] | None = None,
         start_margin: float = 0.0,
@@ -121,7 +123,7 @@ class Claimer:
             worker_id=self._lifecycle.worker_id,
             skips_suspects=self._suspects.are_skipped,
             after=after,
-            gives_way=gives_way,
+            skips_if_crowded=skips_if_crowded,
             suspects_near=suspects_near,
             choose=choose,
             start_margin=start_margin,

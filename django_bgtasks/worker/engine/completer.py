@@ -156,9 +156,8 @@ class Completer(DatabaseLoop):
             lost = ", ".join(f"{attempt.name} #{attempt.id}" for attempt in report.lost[:10])
             message = "Discarded %d outcomes, as this worker had lost their claims: %s"
             logger.warning(message, len(report.lost), lost)
-        logs.report_failures(report.condemned)
+        logs.report_failures(report.new_failures, self._stats)
         self._stats.count(set(attempts).difference(report.lost) if report.lost else attempts)
-        self._stats.count_failures(row for row, _ in report.condemned)
         if self._refusals:
             for attempt in attempts:
                 del self._refusals[attempt]

@@ -8,7 +8,7 @@ from time import monotonic
 from django_bgtasks.conf import settings
 from django_bgtasks.db import notify
 from django_bgtasks.scheduling.backoff import IdleSleep
-from django_bgtasks.store import agenda, claim, workers
+from django_bgtasks.store import claim, next_due, workers
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.database import DatabaseLoop
@@ -116,7 +116,7 @@ class Dispatcher(DatabaseLoop):
         claimed_before = self._held.total_claimed
         if isinstance(plan, Take):
             count = self._queues.share(cursor, plan.size)
-            has_more = self._claimer.take(cursor, count, gives_way=plan.gives_way)
+            has_more = self._claimer.take(cursor, count, skips_if_crowded=plan.skips_if_crowded)
         else:
             has_more = self._claimer.pick(cursor, plan)
         if not has_more:
@@ -166,9 +166,9 @@ class Dispatcher(DatabaseLoop):
         if not (
             self._held.attempts
             or self._awaits_schedules()
-            or not agenda.read().is_clear
+            or not next_due.read().is_clear
             or workers.vanished()
-            or not agenda.read().is_clear
+            or not next_due.read().is_clear
             or self._scan_queues()
         ):
             self._lifecycle.drain()

@@ -21,7 +21,7 @@ from django_bgtasks.worker.engine.monitor import EngineMonitor
 from django_bgtasks.worker.engine.prefetch import PrefetchWindow
 from django_bgtasks.worker.engine.running_sync import RunningSync
 from django_bgtasks.worker.engine.schedule_sync import ScheduleSync
-from django_bgtasks.worker.engine.slots import Deadlines
+from django_bgtasks.worker.engine.shared_state import SharedState
 from django_bgtasks.worker.engine.timeouts import TimeoutMonitor
 from django_bgtasks.worker.listener import Listener
 from django_bgtasks.worker.loop import stop_all
@@ -38,7 +38,7 @@ class Engine:
         self,
         config: Config,
         worker_id: int,
-        shared: Deadlines,
+        shared: SharedState,
         *,
         on_housekeeping: Callable[[], None],
         on_declared: Callable[[], None] | None,

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from django_bgtasks import registry
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.worker.engine import verdicts
+from django_bgtasks.worker.engine import outcomes
 from django_bgtasks.worker.engine.coroutines import Coroutines
 from django_bgtasks.worker.engine.held import HeldTasks
 from django_bgtasks.worker.engine.lifecycle import Lifecycle
 from django_bgtasks.worker.engine.runner import Runner
 from django_bgtasks.worker.engine.running import RunningTasks
-from django_bgtasks.worker.engine.slots import Deadlines
+from django_bgtasks.worker.engine.shared_state import SharedState
 from django_bgtasks.worker.engine.threads import Threads
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class Executor:
     """Runs sync tasks on threads, and async tasks on an event loop that starts with the first."""
 
     def __init__(
-        self, threads: int, shared: Deadlines, lifecycle: Lifecycle, held: HeldTasks
+        self, threads: int, shared: SharedState, lifecycle: Lifecycle, held: HeldTasks
     ) -> None:
         self.running = RunningTasks(threads, shared, lifecycle, held)
         self._shared, self._lifecycle, self._held = shared, lifecycle, held
@@ -76,5 +76,5 @@ class Executor:
         if attempt.name not in self._unknown_names:
             self._unknown_names.add(attempt.name)
             logger.warning("This worker does not know %r, and leaves it for another.", attempt.name)
-        attempt.outcome = verdicts.of_unknown(attempt)
+        attempt.outcome = outcomes.of_unknown(attempt)
         self._held.end(attempt)

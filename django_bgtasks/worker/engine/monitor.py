@@ -8,7 +8,7 @@ from django_bgtasks.worker.engine.executor import Executor
 from django_bgtasks.worker.engine.held import HeldTasks
 from django_bgtasks.worker.engine.lifecycle import Lifecycle
 from django_bgtasks.worker.engine.prefetch import STALE_AFTER
-from django_bgtasks.worker.engine.slots import Deadlines
+from django_bgtasks.worker.engine.shared_state import SharedState
 from django_bgtasks.worker.engine.timeouts import BUSY_TICK, IDLE_TICK
 from django_bgtasks.worker.loop import Loop
 
@@ -23,7 +23,7 @@ class EngineMonitor(Loop):
 
     def __init__(
         self,
-        shared: Deadlines,
+        shared: SharedState,
         lifecycle: Lifecycle,
         held: HeldTasks,
         executor: Executor,

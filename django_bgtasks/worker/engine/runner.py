@@ -15,7 +15,7 @@ from django_bgtasks.signals import task_started, task_succeeded
 from django_bgtasks.store.attempt import HANDED_BACK, Attempt, current_attempt
 from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.worker import logs
-from django_bgtasks.worker.engine import atomic, event_loops, force, verdicts
+from django_bgtasks.worker.engine import atomic, event_loops, force, outcomes
 from django_bgtasks.worker.logs import logger
 from django_bgtasks.worker.loop import log_throttle
 
@@ -31,7 +31,7 @@ class Runner:
         logs.enable()
         logs.label_records()
         self._has_middleware = bool(middleware.installed())
-        self._success_level = verdicts.success_level()
+        self._success_level = outcomes.success_level()
 
     def run(self, attempt: Attempt, tidy: Callable[[], None]) -> BaseException | None:
         """Run a sync task. `tidy` cleans up the thread's connections before receivers use them."""
@@ -109,7 +109,7 @@ class Runner:
             message = "%s #%d committed, but code that ran after the commit failed."
             logger.error(message, attempt.name, attempt.id, exc_info=error)
         else:
-            attempt.outcome = verdicts.of_error(attempt, error)
+            attempt.outcome = outcomes.of_error(attempt, error)
         return error
 
 
@@ -126,7 +126,7 @@ def _call(attempt: Attempt) -> object:
         # Not left to `tidy`, as middleware and an atomic task's commit use the ORM before that.
         if event_loops.running() is not loop:
             event_loops.restore(loop)
-    attempt.outcome = verdicts.of_result(attempt, result)
+    attempt.outcome = outcomes.of_result(attempt, result)
     return result
 
 
@@ -146,7 +146,7 @@ async def _acall(attempt: Attempt) -> object:
         result = await attempt.definition.function(*args, **kwargs)
     finally:
         attempt.in_body = False
-    attempt.outcome = verdicts.of_result(attempt, result)
+    attempt.outcome = outcomes.of_result(attempt, result)
     return result
 
 

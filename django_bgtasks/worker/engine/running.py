@@ -12,10 +12,10 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_bgtasks.scheduling import backoff
 from django_bgtasks.store.attempt import Attempt, Outcome, Problem, Verdict
 from django_bgtasks.store.calls import StoredOptions
-from django_bgtasks.worker.engine import verdicts
+from django_bgtasks.worker.engine import outcomes
 from django_bgtasks.worker.engine.held import HeldTasks
 from django_bgtasks.worker.engine.lifecycle import Lifecycle
-from django_bgtasks.worker.engine.slots import Deadline, Deadlines
+from django_bgtasks.worker.engine.shared_state import Deadline, SharedState
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Slot:
         deadline = self.deadline
         deadline.task_id = attempt.id
         deadline.timeout = timeout
-        deadline.retries = verdicts.retries(attempt)
+        deadline.retries = outcomes.retries(attempt)
         # A `backoff` function is only for failed attempts, so it is called just before a kill.
         given = attempt.definition.resolved.backoff
         first = _USUAL_BACKOFF if callable(given) else given
@@ -56,7 +56,7 @@ class RunningTasks:
     """The slots of a process. It also tells the supervisor which tasks a crash counts against."""
 
     def __init__(
-        self, threads: int, shared: Deadlines, lifecycle: Lifecycle, held: HeldTasks
+        self, threads: int, shared: SharedState, lifecycle: Lifecycle, held: HeldTasks
     ) -> None:
         self.slots = [Slot(deadline) for deadline in shared.deadlines]
         self.thread_slots, self.async_slots = self.slots[:threads], self.slots[threads:]

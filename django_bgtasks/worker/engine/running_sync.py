@@ -55,7 +55,7 @@ class RunningSync:
         attempts = [each for each in self._held.unfinished.copy() if each.claim.at <= before]
         if not attempts:
             return
-        cancelled, lost = claim.standing(attempts)
+        cancelled, lost = claim.cancelled_and_lost(attempts)
         self._check_at = monotonic() + _CHECK_CLAIMS_EVERY
         for attempt in cancelled:
             self._interrupt(attempt, TaskCancelled("The task was cancelled."))

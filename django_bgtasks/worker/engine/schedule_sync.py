@@ -81,9 +81,9 @@ class ScheduleSync(DatabaseLoop):
         """Declare and update the schedules. Return False if a locked one had to be skipped."""
         self._own_id = own_id
         lingering = [each for each in running if each > own_id]
-        rivals, are_declared = declarations.store_declared(self.code, own_id, lingering)
+        other_releases, are_declared = declarations.store_declared(self.code, own_id, lingering)
         is_first = not self.has_declared
-        are_updated = declarations.update_outdated(self.code, rivals, retry_broken=is_first)
+        are_updated = declarations.update_outdated(self.code, other_releases, retry_broken=is_first)
         self._running, self._review_at = running | {own_id}, monotonic() + _REVIEW_EVERY
         self._let_schedules_fire()
         return are_declared and are_updated

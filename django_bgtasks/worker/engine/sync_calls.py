@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_bgtasks.worker.reuse import Attributes
+from django_bgtasks.worker.leftovers import Attributes
 from django_bgtasks.worker.thread_connections import ThreadConnections
 
 P = ParamSpec("P")

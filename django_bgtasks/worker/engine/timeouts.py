@@ -8,7 +8,7 @@ from time import monotonic
 
 from django_bgtasks.exceptions import Interruption, TaskTimeout
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.worker.engine import force, verdicts
+from django_bgtasks.worker.engine import force, outcomes
 from django_bgtasks.worker.engine.held import HeldTasks
 from django_bgtasks.worker.engine.lifecycle import Lifecycle, Supervision
 from django_bgtasks.worker.engine.running import Slot
@@ -133,7 +133,7 @@ def _set_retry_delay(stuck: _Interrupted) -> None:
     will_retry = attempt.failures < deadline.retries
     if will_retry and isinstance(attempt.interruption, TaskTimeout) and not stuck.has_retry_delay:
         stuck.has_retry_delay = True
-        deadline.retry_delay = verdicts.retry_delay(attempt)
+        deadline.retry_delay = outcomes.retry_delay(attempt)
 
 
 def _where_stuck(attempt: Attempt, slot: Slot) -> str:

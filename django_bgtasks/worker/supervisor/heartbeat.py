@@ -10,10 +10,10 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.conf import settings
 from django_bgtasks.db import dialect_of, errors
-from django_bgtasks.store import stalls, workers
+from django_bgtasks.store import workers
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.database import DatabaseLoop
-from django_bgtasks.worker.engine.slots import Deadlines
+from django_bgtasks.worker.engine.shared_state import SharedState
 
 
 def new_worker_id() -> int:
@@ -47,7 +47,7 @@ class Heartbeat(DatabaseLoop):
             "async_tasks": config.async_tasks,
         }
         # The process id and the shared memory of each worker, by its id.
-        self._processes: dict[int, tuple[int, Deadlines]] = {}
+        self._processes: dict[int, tuple[int, SharedState]] = {}
         self._registered: set[int] = set()
         self._stopping: set[int] = set()
         # The workers whose rows say that they are stalled. None after a failed write.
@@ -57,7 +57,7 @@ class Heartbeat(DatabaseLoop):
         self._steady_from = monotonic() + settings.DEAD_AFTER / 2
         self._has_beaten = False
 
-    def add(self, worker_id: int, pid: int, deadlines: Deadlines) -> None:
+    def add(self, worker_id: int, pid: int, deadlines: SharedState) -> None:
         self._processes[worker_id] = pid, deadlines
         self.wake()
 
@@ -104,7 +104,7 @@ class Heartbeat(DatabaseLoop):
         stalled = {worker_id for worker_id, (_, shared) in processes.items() if shared.is_stalled}
         if stalled != self._stalled:
             self._stalled = None
-            stalls.mark(stalled, among=processes.keys())
+            workers.mark_stalled(stalled, of=processes.keys())
             self._stalled = stalled
         if self._is_late():
             self._steady_from = monotonic() + settings.DEAD_AFTER

@@ -7,7 +7,7 @@ from time import monotonic
 
 from django_bgtasks.conf import settings
 from django_bgtasks.scheduling.backoff import IdleSleep
-from django_bgtasks.store import agenda, due, prune, stats
+from django_bgtasks.store import due, next_due, prune, stats
 from django_bgtasks.store.blocking import admission, dependencies, limits
 from django_bgtasks.store.schedules import ticks
 from django_bgtasks.worker.database import OUTAGES, DatabaseLoop
@@ -16,9 +16,9 @@ from django_bgtasks.worker.supervisor.reaper import Reaper
 
 logger = logging.getLogger(__name__)
 
-# The steps that move tasks along, by their field in `Agenda`. Each handles one batch, and returns
+# The steps that move tasks along, by their field in `NextDue`. Each handles one batch, and returns
 # how many rows it moved.
-CHORES: dict[str, Callable[[], int]] = {
+HOUSEKEEPING_STEPS: dict[str, Callable[[], int]] = {
     "expiry": due.cancel_expired,
     "scheduled": due.release_due,
     "dependencies": dependencies.check,
@@ -34,7 +34,7 @@ class Housekeeper(DatabaseLoop):
     def __init__(self, reaper: Reaper) -> None:
         super().__init__()
         self._reaper = reaper
-        self._steps = CHORES | {"silent_worker": reaper.remove_dead_workers}
+        self._steps = HOUSEKEEPING_STEPS | {"silent_worker": reaper.remove_dead_workers}
         del self._steps["schedules"]
         # The pause before trying again what is due but cannot be done, as for a locked row.
         self._blocked_sleep = IdleSleep(0.005, min(settings.MAX_IDLE_SLEEP, 0.25))
@@ -42,12 +42,12 @@ class Housekeeper(DatabaseLoop):
 
     def enable_schedules(self) -> None:
         """Start firing schedules. Until they are synced, a removed one would fire once more."""
-        self._steps = self._steps | CHORES
+        self._steps = self._steps | HOUSEKEEPING_STEPS
         self.wake()
 
     def work(self) -> float:
         self._reaper.release_exited()
-        steps, due_in, read_at = self._steps, agenda.read()._asdict(), monotonic()
+        steps, due_in, read_at = self._steps, next_due.read()._asdict(), monotonic()
         moved = sum(_run_step(step) for name, step in steps.items() if due_in[name] <= 0)
         self._reaper.release_orphans()
         if monotonic() >= self._prune_at:
@@ -71,6 +71,8 @@ class Housekeeper(DatabaseLoop):
             self._prune_at = monotonic() + (monotonic() - began)
         else:
             limits.forget_old_starts()
+            # A 0.1 worker may have left a reminder in a state that `next_due` does not see.
+            dependencies.check()
         return 0
 
 

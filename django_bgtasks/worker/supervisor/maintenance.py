@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from time import monotonic, sleep
 
-from django_bgtasks.store.workers import Judge
+from django_bgtasks.store.workers import OutcomeOf
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.database import DatabaseLoop, Watchdog
-from django_bgtasks.worker.engine.slots import Deadlines
+from django_bgtasks.worker.engine.shared_state import SharedState
 from django_bgtasks.worker.loop import stop_all
 from django_bgtasks.worker.supervisor.heartbeat import Heartbeat
 from django_bgtasks.worker.supervisor.housekeeping import Housekeeper
@@ -51,7 +51,7 @@ class Maintenance:
             logger.warning("Stopping without the database. Another worker will recover the tasks.")
         stop_all(*self._loops)
 
-    def add_worker(self, worker_id: int, pid: int, deadlines: Deadlines) -> None:
+    def add_worker(self, worker_id: int, pid: int, deadlines: SharedState) -> None:
         """Register a worker process, and send its heartbeats from now on."""
         self._heartbeat.add(worker_id, pid, deadlines)
 
@@ -67,7 +67,7 @@ class Maintenance:
         """Start firing schedules. Call this once the code's own schedules have been declared."""
         self._housekeeper.enable_schedules()
 
-    def settle(self, worker_id: int, judge: Judge) -> None:
+    def settle(self, worker_id: int, judge: OutcomeOf) -> None:
         """Release the tasks of a worker that has exited. `judge` gives the outcome of each."""
         self._reaper.add_exited(worker_id, judge)
         self._housekeeper.wake()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker.config import Config
-from django_bgtasks.worker.engine.slots import Deadlines
+from django_bgtasks.worker.engine.shared_state import SharedState
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class ChildSpec:
     config: Config
     verbosity: int
     worker_id: int
-    shared: Deadlines
+    shared: SharedState
     # Which of `--processes` it is, or else the suspect that it was started for.
     number: int | None
     suspect: Suspect | None

@@ -13,9 +13,9 @@ import psutil
 
 from django_bgtasks.store import workers
 from django_bgtasks.store.attempt import HANDED_BACK, Outcome, Problem, Verdict
-from django_bgtasks.store.transitions import Locked
-from django_bgtasks.worker.engine import force, verdicts
-from django_bgtasks.worker.engine.slots import Deadline
+from django_bgtasks.store.transitions import LockedTask
+from django_bgtasks.worker.engine import force, outcomes
+from django_bgtasks.worker.engine.shared_state import Deadline
 from django_bgtasks.worker.supervisor import child, messages
 
 # A fresh interpreter on every platform: no connection, pool or lock is ever inherited.
@@ -36,7 +36,7 @@ class UndeliveredTasks:
     def __init__(self) -> None:
         self._first_tokens: dict[int, int | None] = {}
 
-    def is_repeat(self, row: Locked) -> bool:
+    def is_repeat(self, row: LockedTask) -> bool:
         """Note the task, and return whether the same happened to an earlier claim of it."""
         if len(self._first_tokens) > _MOST_UNDELIVERED:
             self._first_tokens.clear()
@@ -112,7 +112,7 @@ class ChildProcess:
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
         return f"Process {self.pid} was killed by {name}."
 
-    def outcome_of(self, row: Locked) -> Outcome:
+    def outcome_of(self, row: LockedTask) -> Outcome:
         """Return the outcome of a task that the child still held when it ended."""
         if self.is_done:
             return HANDED_BACK
@@ -124,13 +124,13 @@ class ChildProcess:
             return workers.crashed(self.describe_end())
         return HANDED_BACK
 
-    def _outcome_after_kill(self, row: Locked) -> Outcome:
+    def _outcome_after_kill(self, row: LockedTask) -> Outcome:
         if (deadline := self._overdue.get(row.id)) is None:
             return _STOPPED
         if deadline.forced_id != row.id and len(self._overdue) > 1:
             # One of these held up the others, by the GIL or the event loop. Isolation shows which.
             return workers.crashed(f"Process {self.pid} stopped responding, and was killed.")
-        verdict = verdicts.retry_or_fail(failures=row.failures, retries=deadline.retries)
+        verdict = outcomes.retry_or_fail(failures=row.failures, retries=deadline.retries)
         problem = Problem("TaskTimeout", deadline.message)
         return Outcome(verdict, problem=problem, delay=deadline.retry_delay)
 

@@ -19,7 +19,7 @@ class Reaper:
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
         # This host's workers that have exited, each with what decides the outcomes of its tasks.
-        self._exited: dict[int, workers.Judge] = {}
+        self._exited: dict[int, workers.OutcomeOf] = {}
         self._look_for_orphans_at = 0.0
         # Failures that are not yet logged or counted. A lost reply may hide whether they committed.
         self._failures: list[Failure] = []
@@ -28,7 +28,7 @@ class Reaper:
     def has_exited_workers(self) -> bool:
         return bool(self._exited)
 
-    def add_exited(self, worker_id: int, judge: workers.Judge) -> None:
+    def add_exited(self, worker_id: int, judge: workers.OutcomeOf) -> None:
         """Note, from any thread, that one of this host's workers has exited."""
         self._exited.setdefault(worker_id, judge)
 
@@ -48,7 +48,7 @@ class Reaper:
         # After an outage every heartbeat looks stale.
         if not self._heartbeat.is_steady():
             return 0
-        for name in (names := workers.bury_silent(self._heartbeat.is_steady)):
+        for name in (names := workers.remove_silent(self._heartbeat.is_steady)):
             logger.warning("Worker %s has sent no heartbeat for %g s.", name, settings.DEAD_AFTER)
             self._look_for_orphans_at = 0
         return len(names)
@@ -63,7 +63,7 @@ class Reaper:
         if all(released):
             self._look_for_orphans_at = monotonic() + settings.DEAD_AFTER / 3
 
-    def _release(self, worker_id: int, judge: workers.Judge) -> bool:
+    def _release(self, worker_id: int, judge: workers.OutcomeOf) -> bool:
         """Release one worker's tasks. Return False if some were locked, and need another try."""
         count, _, has_locked = workers.release(worker_id, judge, failed=self._failures)
         if count:

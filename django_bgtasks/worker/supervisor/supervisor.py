@@ -11,7 +11,7 @@ from django_bgtasks.db import notify
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker.config import Config
-from django_bgtasks.worker.engine.slots import Deadlines
+from django_bgtasks.worker.engine.shared_state import SharedState
 from django_bgtasks.worker.listener import Listener
 from django_bgtasks.worker.loop import SocketSleeper
 from django_bgtasks.worker.supervisor import messages
@@ -104,7 +104,7 @@ class Supervisor:
 
     def _start(self, number: int | None = None, suspect: Suspect | None = None) -> None:
         config, worker_id = self.config, new_worker_id()
-        shared = Deadlines(config.threads + config.async_tasks, shared=True)
+        shared = SharedState(config.threads + config.async_tasks, shared=True)
         spec = messages.ChildSpec(config, self.verbosity, worker_id, shared, number, suspect)
         self.children.append(child := ChildProcess(spec, self._undelivered))
         self._maintenance.add_worker(worker_id, child.pid, shared)

@@ -138,7 +138,7 @@ class Actions(Mirror):
         self.silent.discard(worker_id)
 
     def reap(self):
-        assert len(workers.bury_silent()) == len(self.silent)
+        assert len(workers.remove_silent()) == len(self.silent)
         assert workers.beat(self.silent) == self.silent
         holders = {task.worker_id for task in self.model.having("running")}
         assert set(workers.vanished()) == holders & self.silent

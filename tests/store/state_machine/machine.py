@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.worker.supervisor.housekeeping import CHORES
+from django_bgtasks.worker.supervisor.housekeeping import HOUSEKEEPING_STEPS
 from tests.store.state_machine.actions import ENDINGS, Actions
 from tests.store.state_machine.model import LEGAL, PENDING, Task
 
@@ -166,7 +166,7 @@ class Machine(RuleBasedStateMachine):
         if self.one_in(2):
             self.do("settle")
         else:
-            self.do("do_chore", self.chance.choice(sorted(CHORES)))
+            self.do("do_chore", self.chance.choice(sorted(HOUSEKEEPING_STEPS)))
 
     @move(3)
     def let_time_pass(self):

@@ -7,8 +7,8 @@ from django.db import connection
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import fetch
 from django_bgtasks.models import Task as TaskRow
-from django_bgtasks.store import agenda, prune
-from django_bgtasks.worker.supervisor.housekeeping import CHORES
+from django_bgtasks.store import next_due, prune
+from django_bgtasks.worker.supervisor.housekeeping import HOUSEKEEPING_STEPS
 from tests.store.state_machine.model import CONCURRENCY, Model, Task
 
 LONG = 7200.0
@@ -53,7 +53,7 @@ class Mirror:
 
     def do_chore(self, name):
         """Run one batch of housekeeping."""
-        if moved := CHORES[name]():
+        if moved := HOUSEKEEPING_STEPS[name]():
             self.follow(name)
         return moved
 
@@ -72,8 +72,8 @@ class Mirror:
         """Keep house until there is nothing to do. No task may then be left behind."""
         self._adopt_alerts(self.states())
         for _ in range(100):
-            due_in = agenda.read()._asdict()
-            if not sum(self.do_chore(name) for name in CHORES if due_in[name] <= 0):
+            due_in = next_due.read()._asdict()
+            if not sum(self.do_chore(name) for name in HOUSEKEEPING_STEPS if due_in[name] <= 0):
                 break
         else:
             raise AssertionError("Housekeeping never comes to rest.")

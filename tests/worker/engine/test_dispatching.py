@@ -243,11 +243,11 @@ def test_a_crowd_of_large_claims_turns_away_only_a_claim_that_gives_way():
 
     with ExitStack() as crowd:
         for _ in range(3):
-            crowd.enter_context(uncommitted(partial(take, gives_way=True)))
-        assert take(gives_way=True) == 1
-        crowd.enter_context(uncommitted(partial(take, gives_way=True)))
-        assert (take(gives_way=True), take()) == (0, 1)
-    assert take(gives_way=True) == 1
+            crowd.enter_context(uncommitted(partial(take, skips_if_crowded=True)))
+        assert take(skips_if_crowded=True) == 1
+        crowd.enter_context(uncommitted(partial(take, skips_if_crowded=True)))
+        assert (take(skips_if_crowded=True), take()) == (0, 1)
+    assert take(skips_if_crowded=True) == 1
 
 
 @pytest.mark.only_on("postgres")

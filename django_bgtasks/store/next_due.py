@@ -7,7 +7,7 @@ from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.sql import fetch_by_index
 
 
-class Agenda(NamedTuple):
+class NextDue(NamedTuple):
     """The seconds until each step is due: 0 or less means now, and infinity means never."""
 
     expiry: float
@@ -26,7 +26,7 @@ class Agenda(NamedTuple):
 _FIRST = "(SELECT {0} FROM {1} WHERE {0} IS NOT NULL {2} ORDER BY {0} LIMIT 1)"
 
 
-def read() -> Agenda:
+def read() -> NextDue:
     def until(column: str, table: str, condition: str = "") -> str:
         return queue_dialect().until_sql(_FIRST.format(column, table, condition))
 
@@ -40,4 +40,4 @@ def read() -> Agenda:
         f"{until('heartbeat_at', 'bgtasks_worker')} + {settings.DEAD_AFTER:f}",
     ]
     [row] = fetch_by_index(f"SELECT {', '.join(columns)}")
-    return Agenda._make(float("inf" if seconds is None else seconds) for seconds in row)
+    return NextDue._make(float("inf" if seconds is None else seconds) for seconds in row)

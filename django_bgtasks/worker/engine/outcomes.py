@@ -11,9 +11,8 @@ from django_bgtasks.context import context_of
 from django_bgtasks.db import errors
 from django_bgtasks.exceptions import Fail, Interruption, Retry, Snooze, TaskTimeout, Undecodable
 from django_bgtasks.scheduling import backoff
-from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, Verdict
+from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, RunOptions, Verdict
 from django_bgtasks.store.calls import StoredOptions
-from django_bgtasks.task.definition import Definition, ResolvedOptions
 from django_bgtasks.worker.logs import logger
 from django_bgtasks.worker.reused_connection import NoConnection
 
@@ -87,8 +86,7 @@ def of_unknown(attempt: Attempt) -> Outcome:
 
 def retries(attempt: Attempt) -> int:
     """Return how many retries the attempt's task may spend in all."""
-    definition: Definition = attempt.definition
-    return definition.retries_under(StoredOptions.decode(attempt.terms))
+    return attempt.definition.retries_for(StoredOptions.decode(attempt.terms))
 
 
 def retry_delay(attempt: Attempt) -> float:
@@ -169,6 +167,5 @@ def _with_causes(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _options(attempt: Attempt) -> ResolvedOptions:
-    definition: Definition = attempt.definition
-    return definition.policy_under(StoredOptions.decode(attempt.terms))
+def _options(attempt: Attempt) -> RunOptions:
+    return attempt.definition.options_for(StoredOptions.decode(attempt.terms))

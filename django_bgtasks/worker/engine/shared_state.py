@@ -29,7 +29,7 @@ class Deadline(ctypes.Structure):
         return f"The attempt took longer than its timeout of {self.timeout:g} s."
 
 
-class Deadlines:
+class SharedState:
     """The state that a process writes for its supervisor to read.
 
     Shared memory can be read while a task holds the GIL, and after the process has crashed.

@@ -5,9 +5,9 @@ There are two kinds: state in the server's session, and attributes of Django's w
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -120,29 +120,6 @@ class AttributeSnapshot:
         self._saved |= {name: _copy(self._live[name]) for name in names}
         self._read = itemgetter(*self._saved)
         self._saved_values = self._read(self._saved)
-
-
-def access_watcher(db: BaseDatabaseWrapper, on_access: Callable[[], None]) -> Callable[[], None]:
-    """Return a function after which the next access to any attribute of `db` calls `on_access`.
-
-    Comparing a snapshot takes half a microsecond for each alias. With this, a task that never
-    touches a connection does not pay that. Django has no hook for it, so the wrapper gets a
-    subclass, which the first access swaps back for its own class.
-    """
-    own_class: type = type(db)
-
-    def stop_watching() -> BaseDatabaseWrapper:
-        object.__setattr__(db, "__class__", own_class)
-        on_access()
-        return db
-
-    hooks = {
-        "__getattribute__": lambda _, name: getattr(stop_watching(), name),
-        "__setattr__": lambda _, name, value: setattr(stop_watching(), name, value),
-    }
-    return partial(
-        object.__setattr__, db, "__class__", type(own_class.__name__, (own_class,), hooks)
-    )
 
 
 @cache
