@@ -8,7 +8,7 @@ from asgiref.sync import sync_to_async
 from django_bgtasks import registry
 from django_bgtasks.options import DecoratorOptions
 from django_bgtasks.store.calls import Call
-from django_bgtasks.task import methods
+from django_bgtasks.task import enqueuing, methods
 from django_bgtasks.task.definition import Definition
 from django_bgtasks.task.wrapper import BackgroundTask
 
@@ -49,9 +49,7 @@ def background_task(function: Any = None, /, **given: Any) -> Any:
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:
     """Store all of the prepared `calls` or none, streaming them. Return their ids in order."""
-    from django_bgtasks.store import enqueue  # It needs the models to be loaded.
-
-    return enqueue.enqueue_many(calls)
+    return enqueuing.enqueue_many(calls)
 
 
 async def aenqueue_many(calls: Iterable[Call] | AsyncIterable[Call]) -> list[int]:

@@ -18,6 +18,8 @@ from django_bgtasks.store.calls import EnqueueOptions, StoredOptions
 from django_bgtasks.task import callables, keys
 
 _MOST_SHAPES = 1000
+# Calling these directly is quicker, and some programs call `using()` for each task.
+_VALIDATORS = {name: option.validator for name, option in options.USING.items()}
 
 
 class ResolvedOptions(SimpleNamespace):
@@ -147,6 +149,14 @@ class Definition:
             description=using.get("description") or None,
             ref=using.get("ref"),
         )
+
+    def merge_using(
+        self, using: Mapping[str, object], changes: Mapping[str, object]
+    ) -> dict[str, object]:
+        """Validate the `changes` of a call to `using()`, and lay them over the earlier options."""
+        merged = {**using, **validators.clean(changes, _VALIDATORS, f"{self.name}.using()")}
+        self.check_options(self.declared | merged)
+        return merged
 
     def check_options(self, merged: Mapping[str, Any]) -> None:
         """Refuse options that are each fine alone, but not together or not for this function."""

@@ -18,12 +18,12 @@ from typing import (
 from asgiref.sync import markcoroutinefunction, sync_to_async
 from django.db.models import Model
 
-from django_bgtasks import codec, middleware, options, validators
+from django_bgtasks import codec, middleware, options
 from django_bgtasks.conf import settings
 from django_bgtasks.exceptions import InvalidOption, Unstorable
 from django_bgtasks.store.attempt import current_attempt
 from django_bgtasks.store.calls import Call, EnqueueOptions
-from django_bgtasks.task import callables, keys
+from django_bgtasks.task import callables, enqueuing, keys
 from django_bgtasks.task.definition import Definition, ResolvedOptions
 
 if TYPE_CHECKING:
@@ -37,8 +37,6 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Model)
 
 _NO_DEFAULT = object()
-# Calling these directly is quicker, and some programs call `using()` for each task.
-_VALIDATORS = {name: option.validator for name, option in options.USING.items()}
 
 
 class BackgroundTask(Generic[P, R]):
@@ -96,8 +94,7 @@ class BackgroundTask(Generic[P, R]):
 
     def using(self, **changes: Unpack[options.UsingOptions]) -> Self:
         """Return this task with other options, for the calls made through what is returned."""
-        using = {**self._using, **validators.clean(changes, _VALIDATORS, f"{self.name}.using()")}
-        self.definition.check_options(self.definition.declared | using)
+        using = self.definition.merge_using(self._using, changes)
         changed = object.__new__(type(self))
         changed.__dict__ = self.__dict__.copy()
         changed._configure(using)
@@ -105,9 +102,7 @@ class BackgroundTask(Generic[P, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "Task":
         """Store a call, as part of the transaction that is open on the queue's database."""
-        from django_bgtasks.store import enqueue  # It needs the models to be loaded.
-
-        return enqueue.enqueue(self.prepare(*args, **kwargs))
+        return enqueuing.enqueue_one(self.prepare(*args, **kwargs))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "Task":
         return await sync_to_async(self.enqueue)(*args, **kwargs)

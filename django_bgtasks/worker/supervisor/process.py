@@ -1,6 +1,5 @@
 """Starts, stops and kills a child process, and decides what becomes of the tasks that it held."""
 
-import multiprocessing
 import os
 import signal
 import sys
@@ -16,10 +15,8 @@ from django_bgtasks.store.attempt import HANDED_BACK, Outcome, Problem, Verdict
 from django_bgtasks.store.transitions import LockedTask
 from django_bgtasks.worker.engine import force, outcomes
 from django_bgtasks.worker.engine.shared_state import Deadline
-from django_bgtasks.worker.supervisor import child, messages
+from django_bgtasks.worker.supervisor import launcher, messages
 
-# A fresh interpreter on every platform: no connection, pool or lock is ever inherited.
-_spawn = multiprocessing.get_context("spawn")
 _STOPPED = Outcome(
     Verdict.INTERRUPTED,
     problem=Problem("WorkerStopped", "The worker was stopped during this attempt."),
@@ -53,10 +50,7 @@ class ChildProcess:
         self._undelivered = undelivered
         # The deadlines that had passed when it was killed, by task id.
         self._overdue: dict[int, Deadline] = {}
-        self.pipe, theirs = _spawn.Pipe()
-        self._process = _spawn.Process(target=child.main, args=(spec, theirs), name="bgtasks")
-        self._process.start()
-        theirs.close()
+        self._process, self.pipe = launcher.start(spec)
         assert self._process.pid is not None
         self.pid, self.sentinel = self._process.pid, self._process.sentinel
         if sys.platform != "win32":
