@@ -13,3 +13,8 @@ task_succeeded = Signal()
 task_retrying = Signal()
 # Also `error`.
 task_failed = Signal()
+
+# In each process that runs tasks, before its first and after its last. The sender is
+# `WorkerProcess`, and there are no arguments.
+worker_started = Signal()
+worker_stopping = Signal()

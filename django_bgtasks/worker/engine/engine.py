@@ -16,7 +16,7 @@ from django_bgtasks.worker.engine.completer import Completer
 from django_bgtasks.worker.engine.dispatcher import Dispatcher
 from django_bgtasks.worker.engine.executor import Executor
 from django_bgtasks.worker.engine.held import HeldTasks
-from django_bgtasks.worker.engine.lifecycle import Lifecycle, Supervision
+from django_bgtasks.worker.engine.lifecycle import Lifecycle, Supervision, worker_signals
 from django_bgtasks.worker.engine.monitor import EngineMonitor
 from django_bgtasks.worker.engine.prefetch import PrefetchWindow
 from django_bgtasks.worker.engine.running_sync import RunningSync
@@ -88,6 +88,7 @@ class Engine:
         self._database_loops += [schedules] if schedules else []
         lifecycle.when_claiming_stops(self._monitor.wake, completer.wake)
 
+    @worker_signals()
     def run(self) -> None:
         """Run tasks until told to stop, and until all that have begun are recorded."""
         watchdog = Watchdog(*self._database_loops)

@@ -1,16 +1,39 @@
 """Decides when a process stops claiming tasks, and tells those who need to know."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import psutil
+from django.dispatch import Signal
 
+from django_bgtasks import signals
+from django_bgtasks.models import WorkerProcess
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.engine.held import HeldTasks
+from django_bgtasks.worker.thread_connections import ThreadConnections
 
 logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def worker_signals() -> Iterator[None]:
+    """Send `worker_started` before the block, and `worker_stopping` after it."""
+    _send(signals.worker_started)
+    try:
+        yield
+    finally:
+        _send(signals.worker_stopping)
+
+
+def _send(signal: Signal) -> None:
+    if signal.receivers:
+        # A receiver that uses the ORM must not leave a connection open on this thread.
+        connections = ThreadConnections()
+        signal.send_robust(WorkerProcess)
+        connections.leave()
 
 
 class Supervision(Protocol):
