@@ -14,7 +14,14 @@ class BgtasksConfig(AppConfig):
     verbose_name = _("Background tasks")
     default_auto_field = "django.db.models.BigAutoField"
 
+    def import_models(self) -> None:
+        super().import_models()
+        # This is the last step that comes before every app's `ready()`, whatever their order.
+        import_module("django_bgtasks.models.caching").exclude(self.label)
+
     def ready(self) -> None:
         # Importing it registers the checks. It imports the models, so it has to wait until now.
         import_module("django_bgtasks.checks")
         sqlite_modes.install()
+        # Importing it lets `enqueue` run tasks, for BGTASKS["EAGER"].
+        import_module("django_bgtasks.testing")
