@@ -6,10 +6,15 @@ from contextlib import suppress
 
 from asgiref.sync import sync_to_async
 from django.db import Error
-from django.tasks import TaskContext, TaskResultStatus, signals
 from django.utils import timezone
-from django.utils.json import normalize_json
 
+from django_bgtasks.backend.framework import (
+    LOGGER_NAME,
+    TaskContext,
+    TaskResultStatus,
+    normalize_json,
+    signals,
+)
 from django_bgtasks.backend.results import DjangoTask, Result, Results, as_error, change
 from django_bgtasks.exceptions import Fail
 from django_bgtasks.store import running_rows
@@ -17,7 +22,7 @@ from django_bgtasks.store.attempt import Attempt, Problem
 from django_bgtasks.worker.engine import outcomes
 
 _LOGGING_RECEIVERS = {id(signals.log_task_started), id(signals.log_task_finished)}
-_django_logger = logging.getLogger("django.tasks")
+_django_logger = logging.getLogger(LOGGER_NAME)
 
 
 class Caller:

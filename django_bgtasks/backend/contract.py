@@ -7,24 +7,28 @@ from dataclasses import fields
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import django.tasks
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.tasks import signals, task_backends
-from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
-from django.utils.json import normalize_json
 
 from django_bgtasks import registry, validators
+from django_bgtasks.backend import framework
 from django_bgtasks.backend.declarations import Declaration, QueueBackend
+from django_bgtasks.backend.framework import (
+    InvalidTask,
+    TaskResultDoesNotExist,
+    normalize_json,
+    signals,
+    task_backends,
+)
 from django_bgtasks.exceptions import UnknownTask
 from django_bgtasks.store.calls import StoredOptions
 
 if TYPE_CHECKING:
     from django_bgtasks.backend.results import DjangoTask, Result
 else:
-    DjangoTask = django.tasks.Task
+    DjangoTask = framework.Task
 
-_FIELDS = {field.name for field in fields(django.tasks.Task)}
+_FIELDS = {field.name for field in fields(framework.Task)}
 
 
 class Task(DjangoTask):
@@ -105,17 +109,19 @@ class Backend(QueueBackend):
             )
         return known
 
-    def adopt_tasks(self) -> None:
+    @staticmethod
+    def adopt_tasks() -> None:
         """Register the imported tasks of other backends, which `using(backend=...)` sends here.
 
         Django keeps no list of tasks, and a worker never imports a path that a row names. So the
         only way to find them is to look through the modules that are already imported.
         """
+        task_classes = (framework.Task, *(each.task_class for each in task_backends.all()))
         modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
         for module in modules:
             for value in list(vars(module).values()):
                 # `isinstance` would set up each lazy object that it meets.
-                if issubclass(type(value), django.tasks.Task):
+                if issubclass(type(value), task_classes):
                     # Its own backend may accept it. Sending it here raises this in the caller.
                     with suppress(TypeError, InvalidTask):
                         _first_backend().declare(value, {})

@@ -5,15 +5,14 @@ from functools import cached_property, lru_cache, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, ClassVar
 
-import django.tasks
 from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
-from django.tasks import task_backends
-from django.tasks.backends.base import BaseTaskBackend
 
 from django_bgtasks import options, registry, validators
+from django_bgtasks.backend import framework
+from django_bgtasks.backend.framework import BaseTaskBackend, task_backends
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.store.attempt import Attempt, current_attempt
 from django_bgtasks.store.calls import StoredOptions
@@ -61,7 +60,7 @@ class Declaration:
         self._sender, self._alias = type(backend), backend.alias
         given = {"retries": 0, **backend.defaults(), **extras}
         given |= {"queue_name": task.queue_name, "priority": int(task.priority)}
-        if isinstance(hook := given.get("on_failure"), django.tasks.Task):
+        if isinstance(hook := given.get("on_failure"), framework.Task):
             # Its own `name` lacks the module.
             known = self.by_function.get(hook.func)
             given["on_failure"] = known.background.name if known else hook.module_path

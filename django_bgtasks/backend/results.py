@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import django.tasks
-from django.tasks import TaskResultStatus
-from django.tasks.base import TaskError as DjangoError
 from django.utils import timezone
 
 from django_bgtasks import codec, exceptions
+from django_bgtasks.backend import framework
+from django_bgtasks.backend.framework import TaskResultStatus
 from django_bgtasks.models import Task, TaskError
 from django_bgtasks.status import Status
 from django_bgtasks.store.attempt import Attempt
@@ -18,10 +17,10 @@ from django_bgtasks.store.running_rows import RunningRow
 
 # These are generic only in the type stubs.
 if TYPE_CHECKING:
-    DjangoTask: TypeAlias = django.tasks.Task[..., Any]
-    Result: TypeAlias = django.tasks.TaskResult[..., object]
+    DjangoTask: TypeAlias = framework.Task[..., Any]
+    Result: TypeAlias = framework.TaskResult[..., object]
 else:
-    DjangoTask, Result = django.tasks.Task, django.tasks.TaskResult
+    DjangoTask, Result = framework.Task, framework.TaskResult
 
 # A row names only the worker of its latest attempt, and Django counts attempts by their workers.
 UNKNOWN_WORKER = "unknown"
@@ -96,7 +95,7 @@ def change(result: Result, **changes: object) -> None:
         object.__setattr__(result, name, value)
 
 
-def as_error(kind: str, traceback: str) -> DjangoError:
+def as_error(kind: str, traceback: str) -> framework.TaskError:
     """Give the stored type a path that `TaskError.exception_class` can import."""
     if "." in kind:
         path = kind
@@ -105,7 +104,7 @@ def as_error(kind: str, traceback: str) -> DjangoError:
     else:
         # A crash or an expiry raised nothing, and has no class of its own.
         path = f"{exceptions.__name__}.{kind if hasattr(exceptions, kind) else 'Interruption'}"
-    return DjangoError(exception_class_path=path, traceback=traceback)
+    return framework.TaskError(exception_class_path=path, traceback=traceback)
 
 
 def _with_arguments(result: Result, args: Sequence[object], kwargs: dict[str, object]) -> Result:

@@ -1,9 +1,8 @@
-"""Tasks written for Django's own framework. This module needs Django 6."""
+"""Tasks written for Django's own framework."""
 
 from functools import wraps
 
-from django.tasks import task
-
+from tests.backend.framework import task
 from tests.bodies import BODIES
 
 

@@ -2,20 +2,14 @@
 
 import asyncio
 
-import django
 import pytest
 
 from django_bgtasks.models import Task
 from django_bgtasks.testing import run_tasks
-from tests.bodies import enqueue, raising
-
-if django.VERSION < (6,):
-    pytest.skip("django.tasks came with Django 6.0", allow_module_level=True)
-
-from django.tasks import default_task_backend, signals, task
-
 from tests.backend import django_tasks as tasks
+from tests.backend.framework import default_task_backend, signals, task
 from tests.backend.test_backend import IMMEDIATE, OURS, both_kinds, ran
+from tests.bodies import enqueue, raising
 
 pytestmark = [pytest.mark.once, pytest.mark.django_db]
 

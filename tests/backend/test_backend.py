@@ -9,30 +9,34 @@ from asgiref.sync import async_to_sync
 from django.db import OperationalError, transaction
 from django.utils import timezone
 
+from django_bgtasks.backend import Backend
+from django_bgtasks.backend.declarations import Declaration
 from django_bgtasks.exceptions import InvalidOption, TaskCancelled
 from django_bgtasks.models import Task
 from django_bgtasks.store import running_rows
 from django_bgtasks.testing import assert_enqueued, run_tasks
+from tests.backend import django_tasks as tasks
+from tests.backend.framework import (
+    NAME,
+    InvalidTask,
+    TaskResultDoesNotExist,
+    TaskResultMismatch,
+    default_task_backend,
+    signals,
+    task,
+)
 from tests.bodies import enqueue, in_coroutine, raising
 from tests.testapp.models import Note
 from tests.testapp.tasks import basics
 from tests.waiting import wait_until
 
-if django.VERSION < (6,):
-    pytest.skip("django.tasks came with Django 6.0", allow_module_level=True)
-
-from django.tasks import default_task_backend, signals, task
-from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
-
-from django_bgtasks.backend import Backend
-from django_bgtasks.backend.declarations import Declaration
-from tests.backend import django_tasks as tasks
-
 pytestmark = pytest.mark.django_db
 
 OURS = {"BACKEND": "django_bgtasks.backend.Backend"}
-IMMEDIATE = {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend", "QUEUES": []}
-needs_options = pytest.mark.skipif(django.VERSION < (6, 1), reason="@task takes options from 6.1")
+IMMEDIATE = {"BACKEND": f"{NAME}.backends.immediate.ImmediateBackend", "QUEUES": []}
+needs_options = pytest.mark.skipif(
+    django.VERSION[:2] == (6, 0), reason="Its @task takes no options"
+)
 both_kinds = pytest.mark.parametrize(
     ("runner", "kind"), [(tasks.plain, lambda body: body), (tasks.coroutine, in_coroutine)]
 )
@@ -217,15 +221,15 @@ def test_a_failure_is_one_error_with_its_exception(caplog, runner, kind):
     result = ran(enqueue(kind(raising(error := ValueError())), runner))
 
     [record] = [each for each in caplog.records if each.levelno >= logging.ERROR]
-    assert (record.name, record.exc_info[1]) == ("django.tasks", error)
+    assert (record.name, record.exc_info[1]) == (NAME, error)
     assert (record.bgtask_id, record.bgtask_attempt) == (int(result.id), 1)
 
 
 def test_django_logs_the_start_and_the_end_of_a_task(caplog):
-    caplog.set_level(logging.INFO, "django.tasks")
+    caplog.set_level(logging.INFO, NAME)
     ran(tasks.echo.enqueue())
 
-    states = [each.args[-1] for each in caplog.records if each.name == "django.tasks"]
+    states = [each.args[-1] for each in caplog.records if each.name == NAME]
     assert states == ["RUNNING", "SUCCESSFUL"]
 
 
@@ -325,7 +329,7 @@ def test_wrong_or_conflicting_options_are_refused(declare):
         declare(retries=2)
 
 
-@needs_options
+@pytest.mark.skipif(django.VERSION < (6, 1), reason="Tasks can be pickled from Django 6.1")
 def test_a_result_can_be_pickled():
     result = ran(tasks.echo.using(priority=4).enqueue(1))
 

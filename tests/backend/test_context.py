@@ -6,11 +6,10 @@ from django.utils import timezone
 
 from django_bgtasks.models import Task
 from django_bgtasks.testing import run_tasks
+from tests.backend.framework import task
 
-if django.VERSION < (6, 1):
-    pytest.skip("@task takes options from Django 6.1", allow_module_level=True)
-
-from django.tasks import task
+if django.VERSION[:2] == (6, 0):
+    pytest.skip("Its @task takes no options", allow_module_level=True)
 
 pytestmark = pytest.mark.django_db
 
