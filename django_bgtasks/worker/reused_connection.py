@@ -60,7 +60,7 @@ class ReusedConnection:
     def check(self) -> None:
         """Close the connection if it is dead. This usually takes no round trip."""
         if self.db.connection is not None and (monotonic() >= self._ping_at or self._is_readable()):
-            if answers(self.db):
+            if self._answers():
                 self._ping_at = monotonic() + PING_EVERY
             else:
                 self.is_lost, self._ping_at = True, 0.0
@@ -96,7 +96,7 @@ class ReusedConnection:
             return False
         left_open: bool = db.in_atomic_block or db.autocommit != config["AUTOCOMMIT"]
         # Django calls every SQLite connection usable, and a new one costs next to nothing.
-        self.is_lost = had_errors and (self._dialect.is_embedded or not answers(db))
+        self.is_lost = had_errors and (self._dialect.is_embedded or not self._answers())
         is_old = config["CONN_MAX_AGE"] and monotonic() >= (db.close_at or 0)
         if left_open or self.is_lost:
             self.close()
@@ -159,6 +159,13 @@ class ReusedConnection:
         result = execute(sql, *rest)
         self._answered_at = monotonic()
         return result
+
+    def _answers(self) -> bool:
+        try:
+            return answers(self.db)
+        except NotImplementedError:
+            # This back end cannot tell, so the connection is replaced.
+            return False
 
     def _is_readable(self) -> bool:
         """Return whether the server has sent something unasked, as when it ends a session."""

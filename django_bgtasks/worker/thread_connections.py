@@ -55,8 +55,12 @@ class ThreadConnections:
     def __init__(self) -> None:
         # Those that have been used since the last `tidy()`.
         self._used: list[ReusedConnection] = []
-        by_alias = {a: ReusedConnection(a, self._used.append) for a in django_db.connections}
-        self._all, self._to_queue = list(by_alias.values()), by_alias[queue_alias()]
+        self._all: list[ReusedConnection] = []
+        for alias in django_db.connections:
+            # A back end that cannot be loaded raises again, in only the tasks that use it.
+            with suppress(Exception):
+                self._all.append(ReusedConnection(alias, self._used.append))
+        [self._to_queue] = [each for each in self._all if each.db.alias == queue_alias()]
         self.connections = [each.db for each in self._all]
         # The connection to the queue's database has failed, so the next task should wait for it.
         self.lost_database = False
