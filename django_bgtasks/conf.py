@@ -92,6 +92,7 @@ class Settings:
     SCHEDULES: Annotated[Mapping[str, Any], Option(_mapping, default={})]
     MAX_PAYLOAD: Annotated[int, Option(whole_number(1), default=1024 * 1024)]
     NOTIFY: Annotated[bool, Option(flag, default=True)]
+    EAGER: Annotated[bool, Option(flag, default=False)]
     METRICS_TOKEN: Annotated[str | None, Option(optional(_secret))]
     KEEP_FAILED: Annotated[float | None, Option(optional(to_seconds))]
 

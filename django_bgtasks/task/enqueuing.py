@@ -1,21 +1,32 @@
 """Hands prepared calls to the store, which is imported late as it needs the models."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from django_bgtasks.conf import settings
 from django_bgtasks.store.calls import Call
 
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
 
+# Runs new tasks, by id. That takes the worker's code, a layer above, so `testing.eager` sets it.
+run_eagerly: Callable[[list[int]], None]
+
 
 def enqueue_one(call: Call) -> "Task":
     from django_bgtasks.store import enqueue
 
-    return enqueue.enqueue(call)
+    task = enqueue.enqueue(call)
+    if settings.EAGER:
+        run_eagerly([task.pk])
+        task.refresh_from_db()
+    return task
 
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:
     from django_bgtasks.store import enqueue
 
-    return enqueue.enqueue_many(calls)
+    ids = enqueue.enqueue_many(calls)
+    if settings.EAGER and ids:
+        run_eagerly(ids)
+    return ids

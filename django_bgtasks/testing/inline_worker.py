@@ -1,15 +1,17 @@
 """Runs tasks with the worker's own code, but on a test's thread and connections."""
 
+import threading
 from asyncio import CancelledError
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from asgiref.sync import async_to_sync
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.transaction import TransactionManagementError
 
 from django_bgtasks import registry, validators
+from django_bgtasks.db.sql import among
 from django_bgtasks.exceptions import Interruption
 from django_bgtasks.models import Queue, Task
 from django_bgtasks.status import Status
@@ -25,25 +27,59 @@ from django_bgtasks.worker.thread_connections import blank_context
 
 # Anything else is meant for the test run: Ctrl-C, `pytest.fail()`, a test's timeout.
 _TASK_ERRORS = (Exception, Interruption, SystemExit, CancelledError)
+# Each of many eager tasks may use its retries and hooks without counting as endless.
+_EAGER_ATTEMPTS = 10
+_EAGER_STEPS = {name: step for name, step in HOUSEKEEPING_STEPS.items() if name != "schedules"}
+
+
+class _Running(threading.local):
+    """Holds the names of the tasks that this thread is inside of, outermost first."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+
+_running = _Running()
 
 
 @savepoints.autocommit()
 def drain(
     queues: str | Iterable[str] | None, delayed: bool, raise_failures: bool, max_attempts: int
 ) -> int:
-    """Claim, run and record one task after another, as `run_tasks()` describes."""
+    """Run the tasks that are due, as `run_tasks()` describes."""
     registry.discover()
     unfinished = _unfinished_in(queues)
+    due = _due_tasks(unfinished, HOUSEKEEPING_STEPS, delayed)
+    return _run_all(due, unfinished.count() + max_attempts, raise_failures)
+
+
+@savepoints.autocommit()
+def drain_from(ids: list[int], max_attempts: int) -> None:
+    """Run these tasks and all that they lead to, skipping every wait. Older tasks are left."""
+    registry.discover()
+    newest = Task.objects.order_by("id").values_list("id", flat=True).last() or 0
+    unfinished = _unfinished_in(None).filter(Q(pk__in=among(ids)) | Q(pk__gt=newest))
+    # A task that enqueues itself would overflow the stack, so the outer call runs the new one.
+    unfinished = unfinished.exclude(name__in=_running.names)
+    due = _due_tasks(unfinished, _EAGER_STEPS, delayed=True)
+    _run_all(due, len(ids) * _EAGER_ATTEMPTS + max_attempts, raise_failures=False)
+
+
+def _run_all(due: Iterable[tuple[int, str, str]], allowed: int, raise_failures: bool) -> int:
+    """Claim, run and record one task after another. Return how many attempts that took."""
     runner, tallies = Runner(), Tallies()
     attempts: Counter[str] = Counter()
-    allowed = unfinished.count() + max_attempts
-    for task_id, name, queue_name in _due_tasks(unfinished, delayed):
+    for task_id, name, queue_name in due:
         if attempts.total() >= allowed:
             raise _too_many_attempts(attempts)
         attempts[name] += 1
         request = claim.Request(queue_name=queue_name, limit=1, only_id=task_id, choose=list)
         for attempt in claim.claim(request).attempts:
-            error = _run(runner, attempt)
+            _running.names.append(name)
+            try:
+                error = _run(runner, attempt)
+            finally:
+                _running.names.pop()
             ends_test = error is not None and not isinstance(error, _TASK_ERRORS)
             if ends_test:
                 attempt.outcome = HANDED_BACK
@@ -65,12 +101,14 @@ def _unfinished_in(queues: str | Iterable[str] | None) -> QuerySet[Task]:
     return tasks.filter(queue_name__in=[validators.queue_name(name, "queues") for name in names])
 
 
-def _due_tasks(unfinished: QuerySet[Task], delayed: bool) -> Iterator[tuple[int, str, str]]:
+def _due_tasks(
+    unfinished: QuerySet[Task], steps: Mapping[str, Callable[[], int]], delayed: bool
+) -> Iterator[tuple[int, str, str]]:
     """Do the housekeeping that is due, yield the most urgent task of all queues, and repeat."""
     ready = unfinished.filter(status=Status.READY).order_by("claim_order", "id")
     while True:
         due_in = next_due.read()._asdict()
-        if sum(step() for name, step in HOUSEKEEPING_STEPS.items() if due_in[name] <= 0):
+        if sum(step() for name, step in steps.items() if due_in[name] <= 0):
             continue
         if first := ready.values_list("id", "name", "queue_name").first():
             yield first
@@ -101,8 +139,8 @@ def _record(attempt: Attempt, tallies: Tallies) -> None:
 def _too_many_attempts(attempts: Counter[str]) -> AssertionError:
     [(name, count)] = attempts.most_common(1)
     return AssertionError(
-        f"run_tasks() gave up after {attempts.total():,} attempts, {count:,} of them at {name}. "
+        f"Gave up after {attempts.total():,} attempts, {count:,} of them at {name}. "
         "A task that snoozes or enqueues itself for ever never lets the queue drain: leave out "
-        "delayed=True, and end one wait at a time with run_now(). If the work does end, raise "
-        "max_attempts."
+        "delayed=True or EAGER, and end one wait at a time with run_now(). If the work does end, "
+        "raise the max_attempts of run_tasks()."
     )

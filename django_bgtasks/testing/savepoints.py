@@ -93,7 +93,9 @@ def _isolate_statement(
 
 
 def _wrapper_for_tasks(db: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
-    wrapper_class = type("DatabaseWrapper", (_TaskWrapper, type(db)), {})
+    # An eager task may enqueue another inside a transaction of its own.
+    bases = (type(db),) if isinstance(db, _TaskWrapper) else (_TaskWrapper, type(db))
+    wrapper_class = type("DatabaseWrapper", bases, {})
     wrapper: BaseDatabaseWrapper = wrapper_class(db.settings_dict, db.alias)
     wrapper.get_connection_params()  # Backends read their options here.
     wrapper.connection = _SavepointConnection(db.connection)
