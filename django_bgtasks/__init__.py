@@ -6,8 +6,15 @@ from django_bgtasks.codec import register_type
 from django_bgtasks.context import current_task
 from django_bgtasks.exceptions import Fail, Retry, Snooze, TaskCancelled, TaskTimeout
 from django_bgtasks.status import Priority, Status
-from django_bgtasks.task.decorator import aenqueue_many, background_task, enqueue_many
-from django_bgtasks.task.queues import apause_queue, aresume_queue, pause_queue, resume_queue
+from django_bgtasks.task.decorator import aenqueue_many, background_task, enqueue_many, get_task
+from django_bgtasks.task.queues import (
+    ais_queue_served,
+    apause_queue,
+    aresume_queue,
+    is_queue_served,
+    pause_queue,
+    resume_queue,
+)
 from django_bgtasks.task.wrapper import BackgroundTask
 
 if TYPE_CHECKING:
@@ -25,11 +32,14 @@ __all__ = [
     "TaskTimeout",
     "Worker",
     "aenqueue_many",
+    "ais_queue_served",
     "apause_queue",
     "aresume_queue",
     "background_task",
     "current_task",
     "enqueue_many",
+    "get_task",
+    "is_queue_served",
     "pause_queue",
     "poller",
     "register_type",

@@ -57,6 +57,14 @@ class CallOption(Option):
     help: str
     # Whether the value goes into the task's `StoredOptions`, for the worker to read.
     stored: bool = False
+    # Whether `using()` takes False, to switch off what the decorator or a setting gave.
+    can_be_off: bool = False
+
+    def in_using(self, value: object, what: str) -> object:
+        """Validate a value for `using()`, where None stands for the default."""
+        if value is None or (value is False and self.can_be_off):
+            return value
+        return self.validator(value, what)
 
 
 class NamedTask(Protocol):
@@ -69,7 +77,7 @@ class SharedOptions(TypedDict, total=False):
     """The options that both the decorator and `using()` take."""
 
     queue_name: Annotated[
-        str,
+        str | None,
         CallOption(
             validators.queue_name,
             default="default",
@@ -79,7 +87,7 @@ class SharedOptions(TypedDict, total=False):
         ),
     ]
     priority: Annotated[
-        int,
+        int | None,
         CallOption(
             validators.priority,
             default=0,
@@ -89,7 +97,7 @@ class SharedOptions(TypedDict, total=False):
         ),
     ]
     retries: Annotated[
-        int,
+        int | None,
         CallOption(
             validators.whole_number(0),
             default=3,
@@ -105,12 +113,13 @@ class SharedOptions(TypedDict, total=False):
             validators.optional(validators.positive_seconds),
             setting=True,
             stored=True,
+            can_be_off=True,
             format=Format.DURATION,
             help='For each attempt: seconds, or text such as "5m".',
         ),
     ]
     unique: Annotated[
-        bool | str,
+        bool | str | None,
         CallOption(
             validators.flag_or_template,
             default=False,
@@ -119,12 +128,31 @@ class SharedOptions(TypedDict, total=False):
         ),
     ]
     limit_key: Annotated[
-        str | None,
+        str | Literal[False] | None,
         CallOption(
             validators.optional(validators.text(1000)),
             stored=True,  # The key is filled in again when the arguments are corrected.
+            can_be_off=True,
             format=Format.STRING,
             help='A template such as "{account_id}".',
+        ),
+    ]
+    on_failure: Annotated[
+        NamedTask | str | Literal[False] | None,
+        CallOption(
+            validators.optional(validators.task_or_name),
+            can_be_off=True,
+            format=Format.STRING,
+            help="The name of a task to enqueue with this one, if this one fails.",
+        ),
+    ]
+    on_end: Annotated[
+        NamedTask | str | Literal[False] | None,
+        CallOption(
+            validators.optional(validators.task_or_name),
+            can_be_off=True,
+            format=Format.STRING,
+            help="The name of a task to enqueue with this one, however this one ends.",
         ),
     ]
 
@@ -143,9 +171,7 @@ class DecoratorOptions(SharedOptions, total=False):
         Option(validators.exception_classes, default=Exception, setting=True),
     ]
     retry_on_false: Annotated[bool, Option(validators.flag, default=False, setting=True)]
-    on_failure: Annotated[
-        NamedTask | str | None, Option(validators.optional(validators.task_or_name))
-    ]
+    expires: Annotated[Duration | None, Option(validators.optional(validators.positive_seconds))]
     atomic: Annotated[bool, Option(validators.flag, default=False)]
     on_crash: Annotated[Literal["retry", "fail"], Option(validators.crash_policy, default="retry")]
     keep: Annotated[Duration, Option(to_seconds, default=timedelta(days=7), setting=True)]
@@ -174,6 +200,7 @@ class UsingOptions(SharedOptions, total=False):
         datetime | Duration | None,
         CallOption(
             validators.optional(validators.moment),
+            can_be_off=True,
             format=Format.TIME_OR_DELAY,
             help=f"Cancel it if it has not started by this: {_WHEN}",
         ),
@@ -187,7 +214,7 @@ class UsingOptions(SharedOptions, total=False):
         ),
     ]
     even_if_failed: Annotated[
-        bool,
+        bool | None,
         CallOption(
             validators.flag,
             default=False,
@@ -197,7 +224,7 @@ class UsingOptions(SharedOptions, total=False):
         ),
     ]
     title: Annotated[
-        str,
+        str | None,
         CallOption(
             validators.text(validators.NAME_LENGTH),
             format=Format.STRING,
@@ -205,7 +232,7 @@ class UsingOptions(SharedOptions, total=False):
         ),
     ]
     description: Annotated[
-        str,
+        str | None,
         CallOption(validators.text(10_000), format=Format.STRING, help="A description for people."),
     ]
     ref: Annotated[
@@ -235,3 +262,6 @@ def declared_in(declarations: type, kind: type[OptionT]) -> dict[str, OptionT]:
 DECORATOR = declared_in(DecoratorOptions, Option)
 USING = declared_in(UsingOptions, CallOption)
 STORED = {name: option for name, option in USING.items() if option.stored}
+USING_VALIDATORS = {name: option.in_using for name, option in USING.items()}
+# The options that name a task to enqueue when this one ends.
+HOOKS = ("on_failure", "on_end")

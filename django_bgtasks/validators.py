@@ -27,6 +27,8 @@ QUEUE_NAME_LENGTH = 100
 SHORTEST_INTERVAL = 0.05
 LARGEST_COUNT = 2**31 - 1
 LARGEST_ID = 2**63 - 1
+# Enough for every setting.
+_MOST_LISTED = 50
 
 
 def clean(
@@ -50,7 +52,9 @@ def suggest(wrong: object, known: Iterable[str]) -> str:
     by_folded = {name.casefold(): name for name in known}
     if close := difflib.get_close_matches(str(wrong).casefold()[:NAME_LENGTH], by_folded, n=1):
         return f"Did you mean {by_folded[close[0]]!r}?"
-    return f"Choose from: {', '.join(sorted(by_folded.values())[:30]) or 'nothing yet'}."
+    names = sorted(by_folded.values())
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return f"Choose from: {', '.join(names[:_MOST_LISTED]) or 'nothing yet'}{more}."
 
 
 def optional(validator: Callable[[object, str], T]) -> Callable[[object, str], T | None]:

@@ -120,7 +120,7 @@ class ArgumentsForm(forms.Form):
                 function = function.using(limit_key=template)
             except InvalidOption:
                 # The code has since dropped the limit, or a parameter that the template names.
-                function = function.using(limit_key=None)
+                function = function.using(limit_key=False)
         call = function.prepare(*args, **kwargs)
         if self.task.limit_key and call.limit_key:
             return limits.key_of(call)

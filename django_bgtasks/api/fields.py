@@ -133,14 +133,13 @@ def option(value: object, name: str) -> object:
         raise ValueError(f"{name} may name parameters, but not their attributes.")
     if name == "depends_on" and isinstance(value, dict):
         raise ValueError("depends_on must be a list of task ids.")
+    if name == "timeout" and (value is None or value is False):
+        return False  # In this API a null switches it off too.
     if value is None or name not in options.USING:
         return value
+    if name in options.HOOKS:
+        return marked_task(value, name).name
     return options.USING[name](filters.using_options({name: value})[name], name)
-
-
-def without_nulls(using: Mapping[str, object]) -> dict[str, object]:
-    """Drop the options that are null, which leaves their defaults. A null timeout lifts it."""
-    return {name: value for name, value in using.items() if value is not None or name == "timeout"}
 
 
 def argument_texts(text: msgspec.Raw, name: str) -> object:
@@ -158,5 +157,5 @@ def task_status(value: object, what: str) -> str:
 
 def schedule_field(value: object, name: str) -> object:
     if name == "options" and isinstance(value, dict):
-        value = without_nulls({key: option(each, key) for key, each in value.items()})
+        value = {key: option(each, key) for key, each in value.items()}
     return timetable.clean_field(name, filters.number(value) if name == "max_runs" else value)

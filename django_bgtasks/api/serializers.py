@@ -93,7 +93,7 @@ class NewTaskSerializer(StrictSerializer):
         if not (definition := values.get("name")):
             return
         _convert_arguments(definition, values, errors)
-        using = fields.without_nulls({k: v for k, v in values.items() if k in options.USING})
+        using = {name: value for name, value in values.items() if name in options.USING}
         # `using()` stops at the first option that does not fit the task, so go on without it.
         while "task" not in values:
             try:
@@ -189,6 +189,13 @@ class NewScheduleSerializer(StrictSerializer):
         if definition.name != self.row.task_name:
             # Nothing stored is kept: under other parameter names, old secrets might show.
             edited = set(call)
+            # Nor may a hook that only code could name be handed another task.
+            kept = values.get("options", self.row.options)
+            for hook in filter(kept.get, options.HOOKS):
+                try:
+                    fields.marked_task(kept[hook], hook)
+                except ValueError:
+                    errors["options"] = [f"Its {hook} lacks api=True. Send options without it."]
         elif edited:
             with suppress(Undecodable):
                 stored = codec.decode_call(self.row.payload, fetch=False)

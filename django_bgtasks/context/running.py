@@ -1,8 +1,9 @@
 """Defines `TaskContext`, the object that `current_task()` returns."""
 
 import inspect
-from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -46,6 +47,26 @@ class TaskContext:
         self.upstream = Upstream(self.id)
         self._top: Scope | None = None
         self._last_checkpoint: tuple[object, RollbackDetector] | None = None
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple(self._call[0])
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return dict(self._call[1])
+
+    @cached_property
+    def _call(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        return ((), {}) if self._attempt is None else codec.decode_call(self._attempt.payload)
+
+    @property
+    def retries_left(self) -> int:
+        """How many more attempts may follow if this one fails."""
+        if (attempt := self._attempt) is None:
+            return 0
+        retries = attempt.definition.retries_for(StoredOptions.decode(attempt.terms))
+        return max(0, retries - attempt.failures)
 
     def set_progress(self, done: float, total: float | None = None, message: str = "") -> None:
         """Report progress. It only notes the figures, which the worker writes in the background."""

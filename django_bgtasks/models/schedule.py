@@ -1,6 +1,6 @@
 """Defines `Schedule` and its queryset."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
@@ -164,6 +164,19 @@ class Schedule(TrackedRow):
         from django_bgtasks.store.schedules import editing
 
         editing.save(self, **kwargs)
+
+    @classmethod
+    def from_db(
+        cls, db: str | None, field_names: Collection[str], values: Collection[object], **kwargs: Any
+    ) -> Self:
+        row = super().from_db(db, field_names, values, **kwargs)
+        if "options" in field_names and isinstance(row.options, dict):
+            # Only earlier versions stored a null, and with these two it meant what False means now.
+            for name in ("timeout", "limit_key"):
+                if row.options.get(name, False) is None:
+                    row.options[name] = False
+                    row.mark_saved(["options"])
+        return row
 
     def clean(self) -> None:
         self.preview()

@@ -113,7 +113,8 @@ def instant(value: object, what: str) -> datetime:
 def _using(value: object, what: str) -> dict[str, object]:
     if not isinstance(value, Mapping | None):
         raise TypeError(f"{what} must be a dict of what `using()` takes, not {value!r:.100}.")
-    cleaned = validators.clean(value or {}, options.USING, what)
+    given = validators.clean(value or {}, options.USING_VALIDATORS, what)
+    cleaned = {name: each for name, each in given.items() if each is not None}
     if cleaned.get("depends_on"):
         raise ValueError(f"{what} cannot hold depends_on: those tasks would not outlast the runs.")
     for name in ("run_after", "expires"):

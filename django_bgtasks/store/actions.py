@@ -70,9 +70,9 @@ def delete(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
 
     def change(rows: list[LockedTask]) -> int:
         unfinished = [row for row in rows if row.status != Status.SUCCEEDED]
-        transitions.end(
-            [row for row in unfinished if row.status != Status.CANCELLED], Status.CANCELLED
-        )
+        # Without their stored options they enqueue no hooks, which would find no task.
+        ending = [row._replace(terms=None) for row in unfinished if row.status != Status.CANCELLED]
+        transitions.end(ending, Status.CANCELLED)
         dependencies.cancel_dependants([row.id for row in unfinished])
         dependencies.meet_edges_of([row.id for row in rows if row.status == Status.SUCCEEDED])
         return prune.delete_rows([row.id for row in rows])

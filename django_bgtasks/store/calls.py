@@ -36,6 +36,7 @@ class StoredOptions(_DeclaredFields, frozen=True, omit_defaults=True):
     # Set by the first `checkpoint()`, so that other tasks never query for one.
     has_checkpoint: bool = False
     on_failure: "EnqueueOptions | None" = None
+    on_end: "EnqueueOptions | None" = None
     # What each middleware captured, by its dotted path, as the codec encodes it.
     captured: str | None = None
     # The dotted path of the subclass that a class method was called on.
@@ -48,9 +49,9 @@ class StoredOptions(_DeclaredFields, frozen=True, omit_defaults=True):
         """Pick the stored options out of the validated options of `using()`."""
         for name, value in using.items():
             if name in STORED:
-                # `timeout=None` lifts the decorator's timeout, so it is stored as 0, not left out.
-                is_lifted = value is None and name in DECORATOR
-                fields[name] = STORED[name].format.python_type() if is_lifted else value
+                # A timeout that is switched off is stored as 0, not left out.
+                is_off = value is None and name in DECORATOR
+                fields[name] = STORED[name].format.python_type() if is_off else value
         stored = StoredOptions(**fields)
         return NO_STORED_OPTIONS if stored == NO_STORED_OPTIONS else stored
 
@@ -63,6 +64,8 @@ class StoredOptions(_DeclaredFields, frozen=True, omit_defaults=True):
 
 
 NO_STORED_OPTIONS = StoredOptions()
+# Encoded options without this text have no `on_end`, which is quicker to see than by decoding.
+ON_END_KEY = '"on_end":'
 
 
 class EnqueueOptions(msgspec.Struct, frozen=True, omit_defaults=True, eq=False, dict=True):
@@ -90,7 +93,10 @@ class EnqueueOptions(msgspec.Struct, frozen=True, omit_defaults=True, eq=False, 
         return self.concurrency is not None or self.rate is not None
 
     def with_captured(self, captured: str | None) -> "EnqueueOptions":
-        stored = msgspec.structs.replace(self.stored, captured=captured)
+        return self.with_stored(captured=captured)
+
+    def with_stored(self, **changes: object) -> "EnqueueOptions":
+        stored = msgspec.structs.replace(self.stored, **changes)
         return msgspec.structs.replace(self, stored=stored)
 
 

@@ -20,6 +20,7 @@ from django_bgtasks.status import ENDED, Status
 from django_bgtasks.store import next_status, progress, transitions
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, Verdict
 from django_bgtasks.store.blocking import limits, rechecks
+from django_bgtasks.store.calls import ON_END_KEY
 from django_bgtasks.store.transitions import LockedTask
 
 logger = logging.getLogger(__name__)
@@ -185,7 +186,11 @@ def _write_plain_successes(attempts: Sequence[Attempt], wait: bool) -> Sequence[
     for attempt in attempts:
         outcome = attempt.outcome
         # An attempt whose claim was lost may end together with a newer one at the same task.
-        if (outcome is SUCCEEDED or outcome.is_plain_success) and attempt.id not in tokens:
+        if (
+            (outcome is SUCCEEDED or outcome.is_plain_success)
+            and attempt.id not in tokens
+            and (attempt.terms is None or ON_END_KEY not in attempt.terms)
+        ):
             tokens[attempt.id] = attempt.claim.token
             if outcome.result is not None:
                 results[attempt.id] = outcome.result

@@ -1,6 +1,6 @@
 """Locks tasks and writes their status changes: `advance` towards running, and `end`.
 
-Each change also sets off what follows from it, for dependants, limits and failure hooks.
+Each change also sets off what follows from it, for dependants, limits and hooks.
 Call these inside a transaction, with tasks that `lock` returned in it.
 """
 
@@ -17,12 +17,12 @@ from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import among, by_id, execute, fetch, id_list, tasks_by
 from django_bgtasks.db.transactions import BATCH, for_update
-from django_bgtasks.models import Task, TaskError
-from django_bgtasks.status import Status, WaitingFor
+from django_bgtasks.models import Dependency, Task, TaskError
+from django_bgtasks.status import ENDED, DependencyState, Status, WaitingFor
 from django_bgtasks.store import enqueue, next_status
 from django_bgtasks.store.attempt import Problem
 from django_bgtasks.store.blocking import limits, rechecks
-from django_bgtasks.store.calls import Call, StoredOptions
+from django_bgtasks.store.calls import Call, EnqueueOptions, StoredOptions
 
 # The tasks for whose success `end` would do no more than set the columns.
 _NOTHING_FOLLOWS = "NOT has_dependants AND limit_key IS NULL"
@@ -114,14 +114,14 @@ def admit(ids: Collection[int]) -> dict[int, str]:
 
 
 def end(tasks: Collection[LockedTask], status: Status, **changes: object) -> None:
-    """Give tasks a final status, free their slots, and tell their dependants and failure hooks."""
+    """Give tasks a final status, free their slots, and tell their dependants and hooks."""
     if not tasks:
         return
     _mark_ended([task.id for task in tasks], status, **changes)
     _request_admission(tasks)
     rechecks.request([task.id for task in tasks if task.has_dependants])
-    if status == Status.FAILED:
-        _enqueue_failure_hooks(tasks)
+    # Cancelling a failed task does not end it a second time.
+    _enqueue_hooks([task for task in tasks if task.terms and task.status not in ENDED], status)
 
 
 def succeed_in_bulk(
@@ -130,7 +130,7 @@ def succeed_in_bulk(
     """Do what `end` would for the successes that nothing follows from, without reading them.
 
     `tokens` has the claim's token for each task's id. Return the ids that were ended.
-    With batch statements, this needs no transaction.
+    Leave out tasks that have an `on_end`. With batch statements, this needs no transaction.
     """
     if queue_dialect().has_batch_statements:
         columns = _final_columns(Status.SUCCEEDED)
@@ -192,14 +192,27 @@ def _request_admission(tasks: Collection[LockedTask]) -> None:
     limits.request_admission({task.limit_key: task.name for task in tasks if task.limit_key})
 
 
-def _enqueue_failure_hooks(tasks: Collection[LockedTask]) -> None:
-    calls = []
-    for task in tasks:
-        stored = task.options
-        if stored.on_failure is not None:
-            # The hook runs for the same tenant, and in the same language, as the task.
-            options = stored.on_failure.with_captured(stored.captured)
-            failed_task = Task.from_db(queue_alias(), ["id"], [task.id])
-            calls.append(Call(options, codec.encode_call((failed_task,), {})))
-    if calls:
-        enqueue.enqueue_many(calls)
+def _enqueue_hooks(tasks: list[LockedTask], status: Status) -> None:
+    hooks = {terms: _hooks_of(terms, status) for terms in {task.terms for task in tasks}}
+    owed = [(task.id, hook) for task in tasks for hook in hooks[task.terms]]
+    if not owed:
+        return
+    hook_ids = enqueue.enqueue_many(
+        Call(hook, codec.encode_call([Task.from_db(queue_alias(), ["id"], [task_id])], {}))
+        for task_id, hook in owed
+    )
+    # A task is not pruned while a dependant may still run, so each hook will find its own.
+    Dependency.objects.bulk_create(
+        Dependency(task_id=hook_id, parent_id=task_id, state=DependencyState.MET)
+        for hook_id, (task_id, _) in zip(hook_ids, owed, strict=True)
+    )
+
+
+def _hooks_of(terms: str | None, status: Status) -> list[EnqueueOptions]:
+    stored = StoredOptions.decode(terms)
+    hooks = [stored.on_failure if status == Status.FAILED else None, stored.on_end]
+    # A hook runs for the same tenant, and in the same language, as its task. If someone retries
+    # it, it must not wait for that task to succeed.
+    return [
+        hook.with_stored(captured=stored.captured, even_if_failed=True) for hook in hooks if hook
+    ]

@@ -1,11 +1,11 @@
-"""Defines `@background_task`, which registers a task, and `enqueue_many`."""
+"""Defines `@background_task`, which registers a task, `get_task` and `enqueue_many`."""
 
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from asgiref.sync import sync_to_async
 
-from django_bgtasks import registry
+from django_bgtasks import registry, validators
 from django_bgtasks.options import DecoratorOptions
 from django_bgtasks.store.calls import Call
 from django_bgtasks.task import enqueuing, methods
@@ -45,6 +45,12 @@ def background_task(function: Any = None, /, **given: Any) -> Any:
         definition.deferred = definition.check_on_top
     registry.register(definition)
     return definition.task
+
+
+def get_task(name: str) -> BackgroundTask[..., Any]:
+    """Return the task with this name or alias, or raise `UnknownTask`, a `LookupError`."""
+    task: BackgroundTask[..., Any] = registry.find(validators.task_name(name, "The name")).task
+    return task
 
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:

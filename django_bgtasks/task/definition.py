@@ -3,7 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -18,8 +18,6 @@ from django_bgtasks.store.calls import EnqueueOptions, StoredOptions
 from django_bgtasks.task import callables, keys
 
 _MOST_SHAPES = 1000
-# Calling these directly is quicker, and some programs call `using()` for each task.
-_VALIDATORS = {name: option.validator for name, option in options.USING.items()}
 
 
 class ResolvedOptions(SimpleNamespace):
@@ -136,14 +134,15 @@ class Definition:
             stored=StoredOptions.from_using(
                 using,
                 fail_on_crash=resolved.on_crash == "fail",
-                on_failure=self._failure_hook(hook_of),
+                on_failure=self._hook("on_failure", using, hook_of),
+                on_end=self._hook("on_end", using, hook_of),
                 subclass=using.get("subclass"),
                 backend=using.get("backend"),
             ),
             concurrency=self.declared.get("concurrency"),
             rate=self.declared.get("rate"),
             run_after=using.get("run_after"),
-            expires=using.get("expires"),
+            expires=using.get("expires", _expiry(using.get("run_after"), resolved.expires)),
             depends_on=using.get("depends_on") or (),
             title=using.get("title") or None,
             description=using.get("description") or None,
@@ -151,11 +150,28 @@ class Definition:
         )
 
     def merge_using(
-        self, using: Mapping[str, object], changes: Mapping[str, object]
+        self, using: Mapping[str, Any], changes: Mapping[str, object]
     ) -> dict[str, object]:
-        """Validate the `changes` of a call to `using()`, and lay them over the earlier options."""
-        merged = {**using, **validators.clean(changes, _VALIDATORS, f"{self.name}.using()")}
+        """Validate the `changes` of a call to `using()`, and lay them over the earlier options.
+
+        In the result, an option at its default is absent, and one that is switched off is None.
+        """
+        cleaned = validators.clean(changes, options.USING_VALIDATORS, f"{self.name}.using()")
+        merged = {**using, **cleaned}
+        for name, value in cleaned.items():
+            if value is None:
+                del merged[name]
+            elif value is False and options.USING[name].can_be_off:
+                merged[name] = None
+            elif name in options.HOOKS:
+                self._check_hook(name, value)
         self.check_options(self.declared | merged)
+        if _expires_before_start(merged.get("run_after"), merged.get("expires")):
+            self._refuse(
+                "expires",
+                "expires is not later than run_after, so the task could never run. "
+                "A duration counts from the enqueue, not from run_after: add the wait to it.",
+            )
         return merged
 
     def check_options(self, merged: Mapping[str, Any]) -> None:
@@ -171,12 +187,6 @@ class Definition:
                 "unique",
                 "unique cannot be combined with depends_on, as a duplicate that is already "
                 "waiting would not wait for these tasks. Pass unique=False.",
-            )
-        if _expires_before_start(merged.get("run_after"), merged.get("expires")):
-            self._refuse(
-                "expires",
-                "expires is not later than run_after, so the task could never run. "
-                "A duration counts from the enqueue, not from run_after: add the wait to it.",
             )
 
     def check_on_top(self) -> None:
@@ -258,20 +268,27 @@ class Definition:
                 return parameter.name
         return str(argument)
 
-    def _failure_hook(self, hook_of: tuple[str, ...]) -> EnqueueOptions | None:
-        name = self.declared.get("on_failure")
+    def _hook(
+        self, option: str, using: Mapping[str, Any], hook_of: tuple[str, ...]
+    ) -> EnqueueOptions | None:
+        name = using.get(option, self.declared.get(option))
         # Hooks that name each other would otherwise enqueue each other for ever.
         if name is None or self.name in hook_of:
             return None
-        return self._find_hook(name).enqueue_options({}, (*hook_of, self.name))
+        return self._find_hook(option, name).enqueue_options({}, (*hook_of, self.name))
 
-    def _find_hook(self, name: str) -> "Definition":
+    def _find_hook(self, option: str, name: str) -> "Definition":
         hook = registry.find(name)
         try:
             hook.check_call([None], {})
         except TypeError:
-            self._refuse("on_failure", f"on_failure's {name} must take one argument, the Task.")
+            self._refuse(option, f"{option}'s {name} must take one argument, the Task.")
         return hook
+
+    def _check_hook(self, option: str, name: str) -> None:
+        """Check a hook now if it is declared already. Any other is checked at the first enqueue."""
+        if (hook := registry.by_name.get(name)) is not None and not hook.may_be_method:
+            self._find_hook(option, name)
 
     def _check_function(self) -> None:
         if callables.is_generator(self.original):
@@ -284,9 +301,8 @@ class Definition:
             )
         if self.declared.get("cron") and self.declared.get("every"):
             self._refuse("every", "give either cron or every, not both.")
-        hook = registry.by_name.get(self.declared.get("on_failure", ""))
-        if hook is not None and not hook.may_be_method:
-            self._find_hook(hook.name)
+        for option in options.HOOKS:
+            self._check_hook(option, self.declared.get(option, ""))
 
     def _masked_signature(self) -> str:
         # A `partial` makes defaults of its keywords, which may be secrets.
@@ -300,6 +316,16 @@ class Definition:
 
     def _refuse(self, option: str, reason: str) -> NoReturn:
         raise InvalidOption(f"{self.name}: {reason}", option)
+
+
+def _expiry(run_after: datetime | float | None, seconds: float | None) -> datetime | float | None:
+    """Count the decorator's `expires` from when a call is due, so that a delay cannot use it up."""
+    if seconds is None or run_after is None:
+        return seconds
+    if not isinstance(run_after, datetime):
+        return run_after + seconds
+    is_due = run_after.timestamp() <= time.time()
+    return seconds if is_due else run_after.astimezone(UTC) + timedelta(seconds=seconds)
 
 
 def _expires_before_start(

@@ -84,7 +84,7 @@ class Machine(RuleBasedStateMachine):
 
     @move(10)
     def enqueue(self):
-        kind = self.chance.choice(["plain", "plain", "limited", "limited", "fragile"])
+        kind = self.chance.choice(["plain", "hooked", "limited", "limited", "fragile"])
         hopeful = self.model.having("ready", "running", "limit", "succeeded")
         parents = self.some(self.model.tasks.values() if self.one_in(3) else hopeful)
         parents = parents[:2] if self.one_in(2) else []

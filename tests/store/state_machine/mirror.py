@@ -95,9 +95,11 @@ class Mirror:
             task.is_old = False
 
     def _adopt_alerts(self, states):
-        """Each final failure enqueues its `on_failure` task, once."""
+        """Each failure enqueues its `on_failure` task once, and each end its `on_end` task."""
         new = states.keys() - self.model.tasks.keys()
-        assert len(new) == self.model.alerts_owed
-        self.model.alerts_owed = 0
+        about = {row.pk: row.args[0].pk for row in TaskRow.rows.filter(pk__in=new)}
+        owed, self.model.alerts_owed = self.model.alerts_owed, []
+        assert sorted(about.values()) == sorted(task.id for task in owed)
         for task_id in sorted(new):
-            self.model.add(Task(task_id, "alert"))
+            alert = self.model.add(Task(task_id, "alert", even_if_failed=True))
+            alert.parents = [task for task in owed if task.id == about[task_id]]

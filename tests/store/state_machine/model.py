@@ -77,8 +77,8 @@ class Model:
     def __init__(self):
         self.tasks = {}
         self.paused = set()
-        # Failures whose `on_failure` task has yet to be seen.
-        self.alerts_owed = 0
+        # The tasks whose hook has yet to be seen.
+        self.alerts_owed = []
 
     def having(self, *states):
         return [task for task in self.tasks.values() if task.state in states]
@@ -102,13 +102,14 @@ class Model:
 
     def move(self, task, state):
         assert state in LEGAL[task.state], f"{task} may not become {state}"
+        is_end = state in ENDED and task.state not in ENDED
         task.state, task.claim, task.worker_id = state, None, None
         if state in ("running", *ENDED):
             task.is_unique = False
         if state in ENDED:
             task.cancel_requested = task.is_old = False
-        if state == "failed" and task.kind == "fragile":
-            self.alerts_owed += 1
+        if (state == "failed" and task.kind == "fragile") or (is_end and task.kind == "hooked"):
+            self.alerts_owed.append(task)
 
     def line(self, queue_name):
         """The tasks that a claim gets, in order."""

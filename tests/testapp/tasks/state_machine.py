@@ -13,6 +13,11 @@ def plain(key):
     pass
 
 
+@background_task(on_end=alert)
+def hooked(key):
+    pass
+
+
 @background_task(concurrency=2, limit_key="{key}")
 def limited(key):
     pass

@@ -104,7 +104,7 @@ def test_async_tasks_keep_to_one_thread_each_and_share_no_more_than_there_are(
 
 @once
 def test_a_default_timeout_ends_a_task_that_has_none_unless_it_is_lifted(start_worker):
-    endless, lifted = hang.enqueue("safe points"), mark.using(timeout=None).enqueue(seconds=0.6)
+    endless, lifted = hang.enqueue("safe points"), mark.using(timeout=False).enqueue(seconds=0.6)
 
     start_worker(bgtasks={"TIMEOUT": 0.2})
 
