@@ -4,6 +4,8 @@ That can leave a lock held or a connection in mid-query, so the process retires 
 """
 
 import ctypes
+import signal
+import sys
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,6 +42,27 @@ def inject(attempt: Attempt, thread_id: int, connections: Iterable[BaseDatabaseW
     for program in programs_since(attempt, native_id):
         kill_tree(program)
     return True
+
+
+def prepare_to_wake() -> None:
+    """Let `wake` work. Call this on the main thread."""
+    if sys.platform != "win32":
+        # Programs have next to no use for this signal, and by default it is ignored.
+        signal.signal(signal.SIGURG, lambda *args: None)
+
+
+def wake(thread_id: int) -> None:
+    """Make an injected exception surface in a sleep or a blocking read, on the main thread.
+
+    Python runs a signal's handler even there, and the exception is raised in that handler.
+    """
+    if thread_id != threading.main_thread().ident:
+        return
+    if sys.platform == "win32":
+        # Only this one ends a sleep. Its handler drains the process, which is retiring anyway.
+        signal.raise_signal(signal.SIGINT)
+    else:
+        signal.pthread_kill(thread_id, signal.SIGURG)
 
 
 def programs_since(attempt: Attempt, thread: int | None = None) -> list[psutil.Process]:

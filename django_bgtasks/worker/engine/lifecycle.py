@@ -42,6 +42,9 @@ class Supervision(Protocol):
     def replace(self) -> None:
         """Start a successor to this process now."""
 
+    def report_stuck(self, task_id: int, traceback: str) -> None:
+        """Store this traceback with the task's error, if this process is killed."""
+
     def kill(self) -> None:
         """Kill this process."""
 

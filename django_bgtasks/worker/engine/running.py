@@ -33,7 +33,6 @@ class Slot:
     attempt: Attempt | None = None
     # Mirrors `deadline.at`, which is slower to read.
     has_deadline: bool = False
-    thread_id: int | None = None
     loop: asyncio.AbstractEventLoop | None = None
     coroutine: asyncio.Task[None] | None = None
     # Returns the connections on which the attempt may be running a query.
@@ -43,7 +42,8 @@ class Slot:
         deadline = self.deadline
         deadline.task_id = attempt.id
         deadline.timeout = timeout
-        deadline.retries = outcomes.retries(attempt)
+        deadline.attempt, deadline.failures = attempt.number, attempt.failures
+        deadline.will_retry = attempt.failures < outcomes.retries(attempt)
         # A `backoff` function is only for failed attempts, so it is called just before a kill.
         given = attempt.definition.resolved.backoff
         first = _USUAL_BACKOFF if callable(given) else given

@@ -18,10 +18,14 @@ class Deadline(ctypes.Structure):
         ("at", ctypes.c_double),
         ("task_id", ctypes.c_int64),
         ("timeout", ctypes.c_double),
-        ("retries", ctypes.c_int64),
+        ("attempt", ctypes.c_int64),
+        ("failures", ctypes.c_int64),
+        ("will_retry", ctypes.c_bool),
         ("retry_delay", ctypes.c_double),
         # Equals `task_id` once the timeout has been raised inside that task.
         ("forced_id", ctypes.c_int64),
+        # 0 for an async task.
+        ("thread_id", ctypes.c_uint64),
     ]
 
     @property

@@ -56,7 +56,8 @@ class Threads:
 
     def _serve(self, slot: Slot) -> None:
         connections = ThreadConnections()
-        slot.thread_id, slot.connections = threading.get_ident(), lambda: connections.connections
+        slot.deadline.thread_id = threading.get_ident()
+        slot.connections = lambda: connections.connections
         running, get = self._running, self._waiting.get
         fresh_context, run, tidy = blank_context().copy, self._runner.run, connections.tidy
         while True:

@@ -1,14 +1,12 @@
 """Stops the tasks that have timed out or were interrupted. It never waits for the database."""
 
 import logging
-import sys
-import traceback
 from dataclasses import dataclass
 from time import monotonic
 
 from django_bgtasks.exceptions import Interruption, TaskTimeout
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.worker.engine import force, outcomes
+from django_bgtasks.worker.engine import force, outcomes, stacks
 from django_bgtasks.worker.engine.held import HeldTasks
 from django_bgtasks.worker.engine.lifecycle import Lifecycle, Supervision
 from django_bgtasks.worker.engine.running import Slot
@@ -19,6 +17,8 @@ logger = logging.getLogger(__name__)
 BUSY_TICK, IDLE_TICK = 0.05, 0.25
 # How long an interrupted task gets to reach a safe point, if it has ever passed one.
 _SAFE_POINT_PATIENCE = 2.0
+# A cancelled query ends within this time. Woken before that, it would leave its connection busy.
+_WAKE_AFTER = 0.2
 # How long a task gets for its `finally` blocks after it was forced, before it counts as stuck.
 _STUCK_AFTER = 1.0
 
@@ -31,8 +31,15 @@ class _Interrupted:
     slot: Slot
     since: float
     forced_at: float = float("inf")
+    was_woken: bool = False
     was_reported: bool = False
     has_retry_delay: bool = False
+
+    def is_stuck(self, now: float) -> bool:
+        # A thread that has left the body is sending its signals, which may well take longer.
+        # A coroutine that has left it may still have a sync call under way.
+        is_held_up = self.attempt.in_body or not self.slot.deadline.thread_id
+        return is_held_up and now - self.forced_at > _STUCK_AFTER
 
 
 class TimeoutMonitor(Loop):
@@ -60,8 +67,12 @@ class TimeoutMonitor(Loop):
         for each in self._interrupted.values():
             if each.forced_at > now and each.attempt.in_body:
                 self._force(each, now)
+            elif not each.was_woken and now - each.forced_at > _WAKE_AFTER:
+                each.was_woken = True
+                if each.attempt.was_forced and each.attempt.in_body:
+                    force.wake(each.slot.deadline.thread_id)
             each.slot.deadline.forced_id = each.attempt.id if each.attempt.was_forced else 0
-        stuck = [each for each in self._interrupted.values() if now - each.forced_at > _STUCK_AFTER]
+        stuck = [each for each in self._interrupted.values() if each.is_stuck(now)]
         if stuck and (supervisor := self._lifecycle.supervisor) is not None:
             self._give_up(stuck, supervisor, now)
         return BUSY_TICK
@@ -80,7 +91,7 @@ class TimeoutMonitor(Loop):
         """Cancel a coroutine at once. Raise into a thread if it reaches no safe point in time."""
         attempt, slot, lifecycle = interrupted.attempt, interrupted.slot, self._lifecycle
         patience = _SAFE_POINT_PATIENCE if attempt.passes_safe_points else BUSY_TICK
-        if slot.thread_id is None:
+        if not slot.deadline.thread_id:
             _cancel_coroutine(attempt, slot)
             force.cancel_queries(slot.connections())
             # Nothing says which coroutine started a program, but all end with the process.
@@ -91,7 +102,7 @@ class TimeoutMonitor(Loop):
         elif lifecycle.supervisor is None:
             message = "%s #%d should stop, but only run_bgtasks can force it to: %s"
             logger.warning(message, attempt.name, attempt.id, attempt.interruption)
-        elif force.inject(attempt, slot.thread_id, slot.connections()):
+        elif force.inject(attempt, slot.deadline.thread_id, slot.connections()):
             lifecycle.retire(f"{attempt.name} #{attempt.id} had to be forced to stop")
         interrupted.forced_at = monotonic()
 
@@ -99,10 +110,8 @@ class TimeoutMonitor(Loop):
         """Retire the process, and have it killed once the other tasks end or `grace` is over."""
         for each in stuck:
             if not each.was_reported:
-                each.was_reported, attempt = True, each.attempt
-                message = "%s #%d is stuck%s, so its process will be killed. %s"
-                where = _where_stuck(attempt, each.slot)
-                logger.warning(message, attempt.name, attempt.id, where, attempt.interruption)
+                each.was_reported = True
+                _report(each.attempt, each.slot, supervisor)
         self._lifecycle.retire(f"{stuck[0].attempt.name} #{stuck[0].attempt.id} is stuck")
         is_overdue = now - min(each.forced_at for each in stuck) > self._grace
         must_end = is_overdue or self._held.attempts.copy() <= {each.attempt for each in stuck}
@@ -130,18 +139,18 @@ def _cancel_coroutine(attempt: Attempt, slot: Slot) -> None:
 def _set_retry_delay(stuck: _Interrupted) -> None:
     """Tell the supervisor the backoff of a timed-out task that it is about to kill."""
     attempt, deadline = stuck.attempt, stuck.slot.deadline
-    will_retry = attempt.failures < deadline.retries
-    if will_retry and isinstance(attempt.interruption, TaskTimeout) and not stuck.has_retry_delay:
+    has_timed_out = isinstance(attempt.interruption, TaskTimeout)
+    if has_timed_out and deadline.will_retry and not stuck.has_retry_delay:
         stuck.has_retry_delay = True
         deadline.retry_delay = outcomes.retry_delay(attempt)
 
 
-def _where_stuck(attempt: Attempt, slot: Slot) -> str:
-    """Name the line of the task's function that a stuck thread is in, and the innermost line."""
-    # Despite its name this is documented, and nothing else shows another thread's stack.
-    if (frame := sys._current_frames().get(slot.thread_id or 0)) is None:
-        return ""
-    frames = traceback.extract_stack(frame)
+def _report(attempt: Attempt, slot: Slot, supervisor: Supervision) -> None:
+    """Tell the supervisor where a task is stuck. Log its function's line, and the innermost."""
+    frames = stacks.task_frames(stacks.dump(), slot.deadline.thread_id)
+    supervisor.report_stuck(attempt.id, stacks.as_traceback(frames))
     own = [each for each in frames if each.name == attempt.definition.function.__name__]
-    lines = dict.fromkeys(f"{each.filename}:{each.lineno}" for each in [*own[:1], frames[-1]])
-    return f" at {' > '.join(lines)}"
+    lines = dict.fromkeys(f"{each.filename}:{each.lineno}" for each in own[:1] + frames[-1:])
+    where = f" at {' > '.join(lines)}" if lines else ""
+    message = "%s #%d is stuck%s, so its process will be killed. %s"
+    logger.warning(message, attempt.name, attempt.id, where, attempt.interruption)

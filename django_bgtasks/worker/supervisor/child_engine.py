@@ -1,5 +1,6 @@
 """Runs the engine in a child process, and connects it to the supervisor."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -11,8 +12,9 @@ from multiprocessing.connection import Connection
 from django_bgtasks import registry
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker import pollers
+from django_bgtasks.worker.engine import force
 from django_bgtasks.worker.engine.engine import Engine
-from django_bgtasks.worker.supervisor import messages
+from django_bgtasks.worker.supervisor import killed, messages
 
 
 class SupervisorPipe:
@@ -21,6 +23,9 @@ class SupervisorPipe:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._sending = threading.Lock()
+        if sys.platform != "win32":
+            # The supervisor sends this just before a kill, and reads no message after it.
+            faulthandler.register(signal.SIGVTALRM, pipe.fileno())
 
     def send(self, message: messages.ToSupervisor) -> None:
         with self._sending, suppress(OSError):
@@ -39,6 +44,9 @@ class SupervisorPipe:
     def replace(self) -> None:
         self.send(messages.Replace())
 
+    def report_stuck(self, task_id: int, traceback: str) -> None:
+        self.send(messages.Stuck(task_id, traceback))
+
     def kill(self) -> None:
         self.send(messages.Kill())
 
@@ -51,6 +59,7 @@ class ChildEngine:
 
     def __init__(self, spec: messages.ChildSpec, pipe: Connection) -> None:
         self._config, self._is_first = spec.config, spec.number == 0
+        self._missed = spec.missed
         self._supervisor = SupervisorPipe(pipe)
         self._engine = Engine(
             spec.config,
@@ -65,11 +74,18 @@ class ChildEngine:
     def run(self) -> None:
         self._supervisor.send(messages.Ready(len(registry.definitions())))
         threading.Thread(target=self._obey_supervisor, name="bgtasks-pipe", daemon=True).start()
+        if self._missed:
+            killed.announce(self._missed)
+        else:
+            self._run_tasks()
+        self._supervisor.send(messages.Done())
+
+    def _run_tasks(self) -> None:
+        force.prepare_to_wake()
         hosted = pollers.start_all() if self._is_first and not self._config.burst else []
         self._engine.lifecycle.when_claiming_stops(*(each.drain for each in hosted))
         self._engine.run()
         pollers.stop_all(hosted, self._config.grace)
-        self._supervisor.send(messages.Done())
 
     def drain(self) -> None:
         self._engine.lifecycle.drain()

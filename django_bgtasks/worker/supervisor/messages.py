@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker.config import Config
-from django_bgtasks.worker.engine.shared_state import SharedState
+from django_bgtasks.worker.engine.shared_state import Deadline, SharedState
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class ChildSpec:
     # Which of `--processes` it is, or else the suspect that it was started for.
     number: int | None
     suspect: Suspect | None
+    # Given these, it only sends the signals of the attempts that were killed for missing them.
+    missed: tuple[Deadline, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,14 @@ class Replace:
     """The child claims no more, and asks for a successor."""
 
 
+@dataclass(frozen=True)
+class Stuck:
+    """The child has a task that will not stop, and says where it is."""
+
+    task_id: int
+    traceback: str
+
+
 class Kill:
     """The child has a task that will not stop, and asks to be killed."""
 
@@ -68,4 +78,4 @@ class Done:
     """The child has recorded all its tasks, and is about to exit."""
 
 
-ToSupervisor = Ready | SchedulesDeclared | WakeHousekeeper | Replace | Kill | Isolate | Done
+ToSupervisor = Ready | SchedulesDeclared | WakeHousekeeper | Replace | Stuck | Kill | Isolate | Done

@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from copy import copy
 from functools import cached_property
+from multiprocessing.connection import wait
 from time import monotonic
 
 import psutil
@@ -13,14 +14,12 @@ import psutil
 from django_bgtasks.store import workers
 from django_bgtasks.store.attempt import HANDED_BACK, Outcome, Problem, Verdict
 from django_bgtasks.store.transitions import LockedTask
-from django_bgtasks.worker.engine import force, outcomes
+from django_bgtasks.worker.engine import force, stacks
 from django_bgtasks.worker.engine.shared_state import Deadline
 from django_bgtasks.worker.supervisor import launcher, messages
 
-_STOPPED = Outcome(
-    Verdict.INTERRUPTED,
-    problem=Problem("WorkerStopped", "The worker was stopped during this attempt."),
-)
+# How long a child gets to begin its dump of stacks, and how long a pause ends that.
+_DUMP_PATIENCE, _DUMP_PAUSE = 0.5, 0.05
 _MOST_UNDELIVERED = 100_000
 
 
@@ -50,6 +49,8 @@ class ChildProcess:
         self._undelivered = undelivered
         # The deadlines that had passed when it was killed, by task id.
         self._overdue: dict[int, Deadline] = {}
+        # Where its tasks were stuck, by task id.
+        self.tracebacks: dict[int, str] = {}
         self._process, self.pipe = launcher.start(spec)
         assert self._process.pid is not None
         self.pid, self.sentinel = self._process.pid, self._process.sentinel
@@ -68,7 +69,7 @@ class ChildProcess:
     def receive(self) -> list[messages.ToSupervisor]:
         received = []
         with suppress(EOFError, OSError):
-            while self.pipe.poll():
+            while not self.was_killed and self.pipe.poll():
                 received.append(message := self.pipe.recv())
                 self.is_ready |= isinstance(message, messages.Ready)
                 self.is_done |= isinstance(message, messages.Done)
@@ -77,7 +78,7 @@ class ChildProcess:
     def stop(self) -> None:
         """Have the child claim no more, and end when its running tasks have."""
         self.send(messages.Stop())
-        if not self.is_ready:
+        if not self.is_ready and not self.spec.missed:
             # It does not read its pipe yet, and may hang in an import.
             self._process.terminate()
 
@@ -90,8 +91,22 @@ class ChildProcess:
             return
         self.was_killed = True
         self._overdue = {each.task_id: copy(each) for each in self.spec.shared.overdue()}
+        if unexplained := self._overdue.keys() - self.tracebacks.keys():
+            dump = self._dump_stacks()
+            for task_id in unexplained:
+                frames = stacks.task_frames(dump, self._overdue[task_id].thread_id)
+                self.tracebacks[task_id] = stacks.as_traceback(frames)
         with suppress(psutil.NoSuchProcess):
             force.kill_tree(psutil.Process(self.pid))
+
+    def missed_deadlines(self) -> dict[int, Deadline]:
+        """Return, by task id, the deadlines of the attempts that its kill ended as timeouts."""
+        # Of several, one may have held up the rest, by the GIL or the event loop.
+        return {
+            task_id: deadline
+            for task_id, deadline in self._overdue.items()
+            if deadline.forced_id == task_id or len(self._overdue) == 1
+        }
 
     def clean_up(self) -> None:
         if sys.platform != "win32":
@@ -119,14 +134,33 @@ class ChildProcess:
         return HANDED_BACK
 
     def _outcome_after_kill(self, row: LockedTask) -> Outcome:
-        if (deadline := self._overdue.get(row.id)) is None:
-            return _STOPPED
-        if deadline.forced_id != row.id and len(self._overdue) > 1:
-            # One of these held up the others, by the GIL or the event loop. Isolation shows which.
+        if deadline := self.missed_deadlines().get(row.id):
+            problem = self._problem(row, "TaskTimeout", deadline.message)
+            verdict = Verdict.RETRY if deadline.will_retry else Verdict.FAILED
+            return Outcome(verdict, problem=problem, delay=deadline.retry_delay)
+        if row.id in self._overdue:
+            # Isolation shows which task held up the others.
             return workers.crashed(f"Process {self.pid} stopped responding, and was killed.")
-        verdict = outcomes.retry_or_fail(failures=row.failures, retries=deadline.retries)
-        problem = Problem("TaskTimeout", deadline.message)
-        return Outcome(verdict, problem=problem, delay=deadline.retry_delay)
+        problem = self._problem(row, "WorkerStopped", "The worker was stopped during this attempt.")
+        return Outcome(Verdict.INTERRUPTED, problem=problem)
+
+    def _problem(self, row: LockedTask, kind: str, message: str) -> Problem:
+        where = self.tracebacks.get(row.id, "")
+        return Problem(kind, message, where and f"{where}{kind}: {message}\n")
+
+    def _dump_stacks(self) -> str:
+        """Have a child that cannot answer write its stacks to the pipe, and return them."""
+        dump = b""
+        if sys.platform != "win32":
+            with suppress(OSError):
+                os.kill(self.pid, signal.SIGVTALRM)
+                deadline = monotonic() + _DUMP_PATIENCE
+                while monotonic() < deadline:
+                    if wait([self.pipe], _DUMP_PAUSE):
+                        dump += os.read(self.pipe.fileno(), 2**16)
+                    elif b"most recent call first" in dump:
+                        break
+        return dump.decode(errors="replace")
 
     @cached_property
     def _begun_ids(self) -> set[int]:

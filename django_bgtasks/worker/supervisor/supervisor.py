@@ -11,7 +11,7 @@ from django_bgtasks.db import notify
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker.config import Config
-from django_bgtasks.worker.engine.shared_state import SharedState
+from django_bgtasks.worker.engine.shared_state import Deadline, SharedState
 from django_bgtasks.worker.listener import Listener
 from django_bgtasks.worker.loop import SocketSleeper
 from django_bgtasks.worker.supervisor import messages
@@ -25,6 +25,8 @@ _TICK = 0.5
 # A child deals with a timeout itself within this time, unless a task holds the GIL.
 _UNRESPONSIVE_AFTER = 3.0
 _EXIT_PATIENCE = 5.0
+# How long the receivers of a killed attempt's signal get, the project's import included.
+_SIGNAL_PATIENCE = 60.0
 # Even with no grace, a child gets a moment to hand back what it has not begun.
 _LEAST_GRACE = 0.25
 # A wrapper such as `timeout` or `uv run` passes on a signal that has come straight here too.
@@ -102,12 +104,22 @@ class Supervisor:
         predecessors = [child.spec for child in self.children if child.spec.number == number]
         return sum(not any(each.shared.overdue()) for each in predecessors) < self.config.threads
 
-    def _start(self, number: int | None = None, suspect: Suspect | None = None) -> None:
+    def _start(
+        self,
+        number: int | None = None,
+        suspect: Suspect | None = None,
+        missed: tuple[Deadline, ...] = (),
+    ) -> None:
         config, worker_id = self.config, new_worker_id()
         shared = SharedState(config.threads + config.async_tasks, shared=True)
-        spec = messages.ChildSpec(config, self.verbosity, worker_id, shared, number, suspect)
+        spec = messages.ChildSpec(
+            config, self.verbosity, worker_id, shared, number, suspect, missed
+        )
         self.children.append(child := ChildProcess(spec, self._undelivered))
-        self._maintenance.add_worker(worker_id, child.pid, shared)
+        if missed:
+            child.kill_within(_EXIT_PATIENCE if self._signals else _SIGNAL_PATIENCE)
+        else:
+            self._maintenance.add_worker(worker_id, child.pid, shared)
 
     def _check(self, child: ChildProcess) -> None:
         # Read first, so that none of its last messages is missed.
@@ -141,6 +153,8 @@ class Supervisor:
                 self._maintenance.wake()
             case messages.Replace():
                 self._replace(child)
+            case messages.Stuck(task_id, traceback):
+                child.tracebacks[task_id] = traceback
             case messages.Kill():
                 child.kill()
             case messages.Isolate(suspect):
@@ -166,6 +180,8 @@ class Supervisor:
     def _on_exit(self, child: ChildProcess) -> None:
         self.children.remove(child)
         self._settle(child)
+        if (missed := child.missed_deadlines()) and self._signals < 2:
+            self._start(missed=tuple(missed.values()))
         if not (child.is_done or child.was_killed or (self._signals and not child.is_ready)):
             logger.warning("%s", child.describe_end())
         could_not_load = not child.is_ready and (child.exit_code or 0) > 0

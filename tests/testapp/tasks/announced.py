@@ -1,13 +1,28 @@
-"""Receivers that report to the ledger, in a worker whose environment has `HEAR_SIGNALS`."""
+"""A task that blocks, and receivers that report to the ledger in a worker that is `HEARING`."""
 
 import os
+import time
 
-from django_bgtasks import signals
+from django_bgtasks import background_task, current_task, signals
 from tests.ledger import record
 from tests.testapp.models import Note
+from tests.testapp.tasks.reliability import block
 
 NAMES = ("worker_started", "worker_stopping", "task_retrying", "task_failed")
 HEARING = {"HEAR_SIGNALS": "1"}
+
+
+@background_task(retries=0, backoff=0)
+def blocked(how=None):
+    """Sleeps on its first attempt and reads on the next, unless told `how` to block."""
+    record("start")
+    try:
+        if how or current_task().attempt > 1:
+            block(how or "socket")
+        time.sleep(600)
+    finally:
+        Note.objects.exists()
+        record("cleaned up")
 
 
 def hear(signal, sender, task=None, error=None, delay=None, **kwargs):

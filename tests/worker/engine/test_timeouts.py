@@ -5,6 +5,7 @@ from django.utils import timezone
 
 from django_bgtasks.models import Task
 from tests.processes import is_alive
+from tests.testapp.tasks.announced import HEARING, blocked
 from tests.testapp.tasks.memory import timed
 from tests.testapp.tasks.reliability import abystander, ahang, bystander, hang, session
 from tests.waiting import wait_until
@@ -53,20 +54,78 @@ def test_a_timeout_is_raised_into_a_thread_whose_process_then_retires(start_work
     wait_until(lambda: not is_alive(started.pid))
 
 
+def assert_announced_once(task, worker, ledger):
+    """The first attempt was announced as a retry, and the second as the final failure."""
+    ledger.wait_for("task_retrying")
+    ledger.wait_for("task_failed")
+    worker.stop()
+    [retrying], [failed] = ledger.entries("task_retrying"), ledger.entries("task_failed")
+    for attempt, heard in enumerate([retrying, failed], 1):
+        assert (heard.id, heard.name, heard.attempt) == (task.pk, task.name, attempt)
+        assert task.name.endswith(heard.sender)
+        assert heard.error.startswith("TaskTimeout('The attempt took longer")
+        assert worker.log.count(f"#{task.pk} failed on attempt {attempt}") == 1
+    assert retrying.delay == 0
+
+
+@once
+def test_with_one_thread_a_sleep_or_a_read_is_interrupted(start_worker, ledger):
+    worker = start_worker("--threads", 1, env=HEARING)
+
+    task = blocked.using(timeout=LIMIT, retries=1).enqueue()
+    assert_timed_out(task, times=2)
+    assert "silent.recv(1)" in task.error.traceback
+
+    cancelled = blocked.enqueue()
+    ledger.wait_for("start", 3)
+    cancelled.cancel()
+    assert ended(cancelled).status == "cancelled"
+
+    assert_announced_once(task, worker, ledger)
+    assert ledger.count("cleaned up") == 3
+    assert "is stuck" not in worker.log
+
+
+def test_with_one_thread_a_task_can_still_query_after_its_query_timed_out(start_worker, ledger):
+    task = blocked.using(timeout=1).enqueue("query")
+    start_worker("--threads", 1)
+
+    assert_timed_out(task)
+    assert ledger.count("cleaned up") == 1
+
+
 @once
 @pytest.mark.parametrize(
-    ("task", "how", "threads"),
-    [(hang, "socket", 1), (hang, "swallowing", 2), (ahang, "socket", 2)],
+    ("task", "how", "threads", "grace", "line"),
+    [
+        (hang, "socket", 2, 600, "silent.recv(1)"),
+        (hang, "swallowing", 1, 600, "in block"),
+        (ahang, "socket", 2, 600, "silent.recv(1)"),
+        (hang, "gil", 2, 0, "hold_the_gil(FOREVER)"),
+    ],
 )
-def test_a_stuck_task_is_killed_and_no_retry_overlaps_it(start_worker, ledger, task, how, threads):
+def test_a_stuck_task_is_killed_and_announced_and_no_retry_overlaps_it(
+    start_worker, ledger, task, how, threads, grace, line
+):
     task = task.using(timeout=LIMIT, retries=1).enqueue(how)
-    worker = start_worker("--threads", threads, "--grace", 600)
+    worker = start_worker("--threads", threads, "--grace", grace, env=HEARING)
 
     [first, _] = ledger.wait_for("start", 2)
 
     assert not is_alive(first.pid)
     assert_timed_out(task, times=2)
-    assert f"hang #{task.pk} is stuck" in worker.log
+    assert all(line in error.traceback for error in task.errors.all())
+    assert how == "gil" or f"hang #{task.pk} is stuck" in worker.log
+    assert_announced_once(task, worker, ledger)
+
+
+@once
+def test_a_burst_announces_a_killed_task_before_it_ends(start_worker, ledger):
+    task = hang.using(timeout=LIMIT).enqueue("socket")
+
+    assert start_worker("--burst", env=HEARING).wait() == 0
+
+    assert [heard.id for heard in ledger.entries("task_failed")] == [task.pk]
 
 
 @on_postgres
