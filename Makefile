@@ -3,12 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+WINDOWS = $(abspath $(VENV))/windows
+WINDOWS_PYTHON = 3.12
 
-.PHONY: help demo test lint format bench chaos install
+.PHONY: help demo test test-windows lint format bench chaos install
 
 help:
 	@echo "make demo     the example site, its worker and the dashboard, on localhost"
 	@echo "make test     the suite, on every database that is installed"
+	@echo "make test-windows   a smoke test of the worker under Wine; needs wine and micromamba"
 	@echo "make lint     ruff and mypy"
 	@echo "make format   let ruff fix what it can"
 	@echo "make bench    the benchmarks"
@@ -19,6 +22,11 @@ demo: $(VENV)/.demo-installed
 
 test: install
 	@exec $(BIN)/python -m tests $(ARGS)
+
+# Python under Wine needs pipes for its standard streams, and a pipe would hide its exit status.
+test-windows: $(WINDOWS)/.installed
+	@WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all PYTHONPATH=Z:$(WINDOWS)/site \
+		bash -o pipefail -c ': | wine $(WINDOWS)/python/python.exe -m tests.windows 2>&1 | cat'
 
 lint: install
 	$(BIN)/ruff check
@@ -53,4 +61,12 @@ $(VENV)/.demo-installed: $(VENV)/.created pyproject.toml
 
 $(VENV)/.dev-installed: $(VENV)/.created pyproject.toml
 	$(INSTALL) --editable '.[api,otel,postgres,prometheus]' --group dev
+	@touch $@
+
+$(WINDOWS)/.installed: $(VENV)/.created pyproject.toml
+	$(INSTALL) uv
+	CONDA_OVERRIDE_WIN=10 micromamba create --yes --quiet --prefix $(WINDOWS)/python \
+		--platform win-64 --channel conda-forge python=$(WINDOWS_PYTHON)
+	$(BIN)/uv pip install --quiet --target $(WINDOWS)/site --requirements pyproject.toml \
+		--python-platform windows --python-version $(WINDOWS_PYTHON)
 	@touch $@

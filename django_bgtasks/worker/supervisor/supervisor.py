@@ -3,7 +3,7 @@
 import logging
 import signal
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
 from multiprocessing.connection import wait
 from time import monotonic
 
@@ -222,7 +222,9 @@ class Supervisor:
 
     def _wait(self, seconds: float) -> None:
         readable = [each for child in self.children for each in (child.pipe, child.sentinel)]
-        self._sleeper.wait(seconds, *readable)
+        # On Windows, Ctrl-C ends the wait with this error.
+        with suppress(InterruptedError):
+            self._sleeper.wait(seconds, *readable)
 
     def _on_signal(self, *args: object) -> None:
         if monotonic() - self._signalled_at > _SAME_SIGNAL_WITHIN:
