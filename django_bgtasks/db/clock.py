@@ -9,12 +9,15 @@ from django.utils import timezone
 from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.alias import queue_connection
 
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
 
 def aware(value: datetime) -> datetime:
     """Return `value` in UTC. A naive one is in the project's time zone."""
     if timezone.is_naive(value):
         value = value.replace(tzinfo=timezone.get_default_timezone())
-    return value.astimezone(UTC)
+    # Unlike `astimezone`, this gives no subclass, such as freezegun's, which msgspec refuses.
+    return _EPOCH + (value - _EPOCH)
 
 
 def as_shown(value: datetime) -> datetime:

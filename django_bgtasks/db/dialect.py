@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
+from typing import Any, Self
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
@@ -86,17 +88,27 @@ class Dialect:
 
     # SQL
 
-    _now: str
+    # What reads the database's clock, and the format of a constant that can take its place.
+    _clock: str
+    _constant: str
+    _now = "{clock}"
     _later: str
     _until: str
 
+    def at(self, now: datetime) -> Self:
+        """Return a copy whose SQL has `now`, which is in UTC, in place of the database's time."""
+        fixed = copy(self)
+        fixed._clock = now.strftime(self._constant)
+        return fixed
+
     def now_sql(self, plus_seconds: str | None = None) -> str:
         """Return SQL for the database's time, plus the seconds that `plus_seconds` evaluates to."""
-        return self._now if plus_seconds is None else self._later.format(plus_seconds)
+        template = self._now if plus_seconds is None else self._later
+        return template.format(plus_seconds, clock=self._clock)
 
     def until_sql(self, instant: str) -> str:
         """Return SQL for the seconds from now to `instant`, negative once it has passed."""
-        return self._until.format(instant)
+        return self._until.format(instant, clock=self._clock)
 
     def utc_sql(self, instant: str) -> str:
         """Return SQL for `instant` as a naive time in UTC, whatever the session's time zone."""

@@ -8,7 +8,7 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.sql.compiler import SQLCompiler
 
-from django_bgtasks.db import clock, dialect_of
+from django_bgtasks.db import clock, dialect_of, queue_dialect
 
 if TYPE_CHECKING:
     from django.db.models.sql.compiler import _AsSqlType, _ParamsT
@@ -50,9 +50,9 @@ class Now(models.Func):
         self, compiler: SQLCompiler, connection: BaseDatabaseWrapper, *args: object, **extra: object
     ) -> "_AsSqlType":
         if not self.source_expressions:
-            return dialect_of(connection).now_sql(), ()
+            return queue_dialect().now_sql(), ()
         sql, params = compiler.compile(self.source_expressions[0])
-        return dialect_of(connection).now_sql(sql), params
+        return queue_dialect().now_sql(sql), params
 
 
 class SecondsUntil(models.Func):
@@ -64,4 +64,4 @@ class SecondsUntil(models.Func):
         self, compiler: SQLCompiler, connection: BaseDatabaseWrapper, *args: object, **extra: object
     ) -> "_AsSqlType":
         sql, params = compiler.compile(self.source_expressions[0])
-        return dialect_of(connection).until_sql(sql), params
+        return queue_dialect().until_sql(sql), params

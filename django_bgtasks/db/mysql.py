@@ -25,9 +25,10 @@ class MySQL(Dialect):
     locks_index_entries = True
     has_socket = True
 
-    _now = "UTC_TIMESTAMP(6)"
-    _later = "(UTC_TIMESTAMP(6) + INTERVAL ROUND(({}) * 1000000) MICROSECOND)"
-    _until = "(TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), {}) * 1e-6)"
+    _clock = "UTC_TIMESTAMP(6)"
+    _constant = "TIMESTAMP '%Y-%m-%d %H:%M:%S.%f'"
+    _later = "({clock} + INTERVAL ROUND(({}) * 1000000) MICROSECOND)"
+    _until = "(TIMESTAMPDIFF(MICROSECOND, {clock}, {}) * 1e-6)"
 
     def table_by_index_sql(self, table: str, index: str) -> str:
         return f"{table} FORCE INDEX ({index})"

@@ -72,9 +72,10 @@ class Postgres(Dialect):
     error_aborts_transaction = True
     has_socket = True
 
-    _now = "statement_timestamp()"
-    _later = "(statement_timestamp() + ({}) * interval '1 second')"
-    _until = "date_part('epoch', {} - statement_timestamp())"
+    _clock = "statement_timestamp()"
+    _constant = "TIMESTAMPTZ '%Y-%m-%d %H:%M:%S.%f+00'"
+    _later = "({clock} + ({}) * interval '1 second')"
+    _until = "date_part('epoch', {} - {clock})"
 
     def utc_sql(self, instant: str) -> str:
         return f"({instant} AT TIME ZONE 'UTC')"

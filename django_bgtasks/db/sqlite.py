@@ -4,9 +4,10 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from datetime import datetime
 from functools import partial
-from time import monotonic, sleep
-from typing import cast
+from time import sleep
+from typing import Self, cast
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.sqlite3.base import DatabaseWrapper
@@ -14,6 +15,7 @@ from django.db.backends.utils import CursorWrapper
 from django.db.transaction import atomic, on_commit
 
 from django_bgtasks.db.dialect import ONLY_LOCK, BulkInsert, Dialect
+from django_bgtasks.db.travel import real_monotonic
 
 # SQLite's default since 3.32. Before, it was 999, which a batch exceeds.
 _NEEDED_PARAMETERS = 32_766
@@ -32,13 +34,25 @@ class SQLite(Dialect):
     folds_only_ascii = True
     is_embedded = True
 
-    _now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f000', 'now')"
-    _later = "strftime('%%Y-%%m-%%d %%H:%%M:%%f000', julianday('now') + ({}) / 86400.0)"
-    _until = "((julianday({}) - julianday('now')) * 86400)"
+    _clock = "'now'"
+    _constant = "'%Y-%m-%d %H:%M:%S.%f'"
+    _now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f000', {clock})"
+    _later = "strftime('%%Y-%%m-%%d %%H:%%M:%%f000', julianday({clock}) + ({}) / 86400.0)"
+    _until = "((julianday({}) - julianday({clock})) * 86400)"
 
     def __init__(self) -> None:
         self._writer = _FairWriter()
         self._turns = threading.RLock()
+
+    def at(self, now: datetime) -> Self:
+        fixed = super().at(now)
+        # SQLite's functions round to milliseconds, so the last three digits go around them.
+        text = fixed._clock.strip("'")
+        fixed._now = "{clock}"
+        fixed._later = self._later.format("{}", clock=f"'{text[:-3]}'").replace(
+            "f000", f"f{text[-3:]}"
+        )
+        return fixed
 
     def byte_length_sql(self, column: str) -> str:
         return f"length(CAST({column} AS BLOB))"
@@ -115,11 +129,11 @@ class _FairWriter:
     def transaction(self, alias: str) -> Iterator[None]:
         """Run the block in `atomic()`, which must take the write lock as it begins."""
         while True:
-            if (remaining := self._paused_until - monotonic()) > 0:
+            if (remaining := self._paused_until - real_monotonic()) > 0:
                 sleep(remaining)
             with atomic(alias):
                 # Check with the lock held, as this thread may have waited since before a pause.
-                if not self._must_pause(began := monotonic()):
+                if not self._must_pause(began := real_monotonic()):
                     # The commit is often the longest part, so it counts too.
                     on_commit(partial(self._release, began), alias)
                     yield
@@ -133,5 +147,5 @@ class _FairWriter:
         return now < self._paused_until
 
     def _release(self, began: float) -> None:
-        self._released_at = monotonic()
+        self._released_at = real_monotonic()
         self._owed += (self._released_at - began) * _FREE_SHARE

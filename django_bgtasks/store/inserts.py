@@ -14,6 +14,7 @@ from django_bgtasks.conf import settings
 from django_bgtasks.db import clock, notify, queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.dialect import BulkInsert, Dialect
+from django_bgtasks.db.travel import moved_time
 from django_bgtasks.models import Task
 from django_bgtasks.store import next_status
 from django_bgtasks.store.blocking import limits
@@ -83,7 +84,8 @@ class RowTemplate:
 def template_of(options: EnqueueOptions) -> RowTemplate:
     """Return the template for `options`, which keep it for their next call."""
     template: RowTemplate | None = options.__dict__.get("row_template")
-    if template is None:
+    # A start that had passed may lie ahead again, once a test has turned the clock back.
+    if template is None or (isinstance(options.run_after, datetime) and moved_time()):
         template = options.__dict__["row_template"] = RowTemplate(options)
     return template
 

@@ -1,12 +1,14 @@
-"""Skips the waits of scheduled and rate-limited tasks, so that a test need not sleep."""
+"""Skips the waits of tasks and schedules, so that a test need not sleep."""
 
 from django.db.models import QuerySet
 
 from django_bgtasks.conf import settings
+from django_bgtasks.db import clock
 from django_bgtasks.db.fields import Now, SecondsUntil
 from django_bgtasks.db.transactions import transactional
-from django_bgtasks.models import AdmissionRequest, LimitStart, Task
+from django_bgtasks.models import AdmissionRequest, LimitStart, Schedule, Task
 from django_bgtasks.status import Status
+from django_bgtasks.store.schedules import editing, validation
 
 # Seconds to jump past the due time, as SQLite's clock rounds to milliseconds.
 _MARGIN = 0.002
@@ -27,3 +29,22 @@ def skip_next_wait(unfinished: QuerySet[Task]) -> bool:
         unfinished.filter(**{f"{column}__gt": Now()}).update(**{column: sooner})
     unfinished.exclude(unknown_since=None).update(unknown_since=Now(-settings.UNKNOWN_AFTER - 1))
     return True
+
+
+@transactional
+def rewind_limits() -> None:
+    """Forget the starts that lie ahead of a clock that went back, and look at each limit again."""
+    LimitStart.objects.filter(at__gt=Now()).delete()
+    AdmissionRequest.objects.filter(due_at__gt=Now()).update(due_at=Now())
+
+
+@transactional
+def rewind_schedules() -> None:
+    """Give each schedule the next tick of a clock that went back."""
+    now = clock.now()
+    rows = list(Schedule.rows.filter(next_run_at__gt=now))
+    for row in rows:
+        assert row.next_run_at is not None
+        if (tick := row.timetable.next_after(now)) and tick < clock.aware(row.next_run_at):
+            validation.set_next_tick(row, tick)
+    editing.write(rows, validation.STATE_FIELDS)

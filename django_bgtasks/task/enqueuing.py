@@ -1,7 +1,9 @@
 """Hands prepared calls to the store, which is imported late as it needs the models."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from django.core.exceptions import AppRegistryNotReady
 
 from django_bgtasks.conf import settings
 from django_bgtasks.store.calls import Call
@@ -9,8 +11,10 @@ from django_bgtasks.store.calls import Call
 if TYPE_CHECKING:
     from django_bgtasks.models import Task
 
-# Runs new tasks, by id. That takes the worker's code, a layer above, so `testing.eager` sets it.
-run_eagerly: Callable[[list[int]], None]
+
+def run_eagerly(ids: list[int]) -> None:
+    """Run new tasks. That takes the worker's code, a layer above, so `testing` replaces this."""
+    raise AppRegistryNotReady("With EAGER, a task can be enqueued only once the apps are ready.")
 
 
 def enqueue_one(call: Call) -> "Task":

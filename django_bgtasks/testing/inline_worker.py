@@ -12,11 +12,13 @@ from django.db.transaction import TransactionManagementError
 
 from django_bgtasks import registry, validators
 from django_bgtasks.db.sql import among
+from django_bgtasks.db.travel import moved_time
 from django_bgtasks.exceptions import Interruption
 from django_bgtasks.models import Queue, Task
 from django_bgtasks.status import Status
 from django_bgtasks.store import claim, complete, next_due, skipping
 from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Verdict
+from django_bgtasks.store.schedules import declarations
 from django_bgtasks.store.stats import Tallies
 from django_bgtasks.testing import savepoints
 from django_bgtasks.worker import logs
@@ -49,6 +51,11 @@ def drain(
     """Run the tasks that are due, as `run_tasks()` describes."""
     registry.discover()
     unfinished = _unfinished_in(queues)
+    skipping.rewind_limits()
+    # On the real clock, whether a declared schedule fires would depend on when the test runs.
+    if moved_time() is not None:
+        declarations.store_declared(declarations.LocalRelease(), own_id=0)
+        skipping.rewind_schedules()
     due = _due_tasks(unfinished, HOUSEKEEPING_STEPS, delayed)
     return _run_all(due, unfinished.count() + max_attempts, raise_failures)
 

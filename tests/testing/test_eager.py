@@ -12,6 +12,9 @@ from django_bgtasks.models import Task
 from tests.testapp.models import Note
 from tests.testapp.tasks.basics import awrite_note, echo, write_note
 
+if django.VERSION >= (6,):
+    from tests.backend import django_tasks
+
 
 @pytest.fixture(
     autouse=True,
@@ -108,16 +111,8 @@ def test_a_task_may_enqueue_itself_deeper_than_the_stack():
 
 @pytest.mark.once
 @pytest.mark.skipif(django.VERSION < (6,), reason="`django.tasks` needs Django 6.")
-def test_djangos_own_tasks_are_eager_too(settings):
-    from django.tasks import task
-
-    settings.TASKS = {"default": {"BACKEND": "django_bgtasks.backend.Backend"}}
-
-    assert task(double).enqueue(4).return_value == 8
-
-
-def double(number):
-    return 2 * number
+def test_djangos_own_tasks_are_eager_too():
+    assert django_tasks.echo.enqueue(4).return_value == 4
 
 
 @pytest.mark.once

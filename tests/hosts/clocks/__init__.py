@@ -1,0 +1,1 @@
+"""A project whose tests move the clock, with time-machine and with freezegun."""
