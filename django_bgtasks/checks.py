@@ -1,5 +1,6 @@
 """Defines the system checks for wrong settings and for an unsuitable database."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 
@@ -33,6 +34,11 @@ def check_schedules(**kwargs: object) -> list[checks.CheckMessage]:
         registry.discover()
     except InvalidOption as error:
         return [checks.Error(str(error), id="bgtasks.E012")]
+    except Exception as error:
+        # An error would block `migrate`, which needs no task and may be the very cure.
+        message = f"No worker can start, as importing the tasks raised {error!r}."
+        hint = "".join(traceback.format_exception(error))
+        return [checks.Warning(message, hint=hint, id="bgtasks.W003")]
     errors: list[checks.CheckMessage] = []
     for name, fields in declarations.in_settings().items():
         try:

@@ -1,18 +1,23 @@
 """Keeps the registered tasks by name. A worker runs no function that is not in here."""
 
+import logging
+import re
 import sys
+import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-import django
 from django.apps import apps
 from django.conf import settings as django_settings
 from django.urls import get_resolver
-from django.utils.module_loading import autodiscover_modules
+from django.utils.module_loading import import_string, module_has_submodule
 
 from django_bgtasks import conf, validators
 from django_bgtasks.exceptions import InvalidOption, UnknownTask
@@ -20,8 +25,19 @@ from django_bgtasks.exceptions import InvalidOption, UnknownTask
 if TYPE_CHECKING:
     from django_bgtasks.task.definition import Definition
 
+logger = logging.getLogger(__name__)
+
 # Each task is here under its aliases too.
 by_name: dict[str, "Definition"] = {}
+# It counts the declarations, so that what is worked out from them can be cached.
+revision = 0
+# The `tasks` modules that cannot be imported, and that belong to some other queue.
+_skipped: set[str] = set()
+
+# These search the text, as a module with a syntax error cannot be parsed.
+_USES_THIS_QUEUE = r"(?:from|import) +django_bgtasks\b|@[\w.]*\bbackground_task\b"
+_USES_DJANGO_TASKS = r"(?:from|import) +django[._]tasks\b|from +django +import .*\btasks\b"
+_FROM_IMPORT = re.compile(r"^ *from +([\w.]+) +import +(\([^)]*\)|.*)", re.MULTILINE)
 
 
 @dataclass
@@ -43,6 +59,7 @@ _origins: WeakKeyDictionary["Definition", _Origin] = WeakKeyDictionary()
 
 def register(new: "Definition") -> None:
     """Register a task, or raise `InvalidOption` if another function has one of its names."""
+    global revision
     names = (new.name, *new.declared.get("aliases", ()))
     importing = _importing()
     specs = [spec for spec in (_spec(new.module), importing) if spec]
@@ -51,6 +68,7 @@ def register(new: "Definition") -> None:
         if name in by_name:
             _replace(by_name[name], new, name)
     by_name.update(dict.fromkeys(names, new))
+    revision += 1
 
 
 def _replace(old: "Definition", new: "Definition", name: str) -> None:
@@ -96,18 +114,70 @@ def _importing() -> ModuleSpec | None:
 
 def discover() -> None:
     """Import each app's `tasks` module, the URLconf with its views, and `BGTASKS["IMPORTS"]`."""
-    autodiscover_modules("tasks")
+    for app in apps.get_app_configs():
+        if module_has_submodule(app.module, "tasks"):
+            _import_tasks(f"{app.name}.tasks")
     if getattr(django_settings, "ROOT_URLCONF", None):
         get_resolver().url_patterns  # noqa: B018
     for module in conf.settings.IMPORTS:
         import_module(module)
     # With several `django.tasks` backends, a task declared for one can be sent to another.
-    if len(getattr(django_settings, "TASKS", ())) > 1 and django.VERSION >= (6,):
-        for backend in import_module("django.tasks").task_backends.all():
-            if hasattr(backend, "adopt_tasks"):
-                backend.adopt_tasks()
+    if len(getattr(django_settings, "TASKS", ())) > 1 and (
+        sys.modules.keys() & {"django.tasks", "django_tasks"}
+    ):
+        for backend in _our_backends():
+            backend.adopt_tasks()
     for definition in list(by_name.values()):
         definition.finish_declaring()
+
+
+def _our_backends() -> list[Any]:
+    """Return the classes in `TASKS` that store their tasks in this queue."""
+    aliases = getattr(django_settings, "TASKS", {}).values()
+    backends = [import_string(alias["BACKEND"]) for alias in aliases]
+    return [backend for backend in backends if hasattr(backend, "adopt_tasks")]
+
+
+def _import_tasks(module: str) -> None:
+    """Import an app's `tasks` module. A broken one is skipped, unless it has tasks of ours."""
+    if module in _skipped:
+        return
+    try:
+        import_module(module)
+    except (Exception, SystemExit) as error:
+        if _may_declare_tasks(module, error):
+            raise
+        _skipped.add(module)
+        message = "%s is skipped: it has no tasks for this queue, and importing it raised %r."
+        logger.info(message, module, error)
+
+
+def _may_declare_tasks(module: str, error: BaseException) -> bool:
+    """Judge by its source and that of its submodules, its decorators and what broke under it."""
+    if any(f"{each.module}.".startswith(f"{module}.") for each in by_name.values()):
+        return True
+    spec = find_spec(module)
+    assert spec is not None
+    folders = spec.submodule_search_locations or ()
+    files = [spec.origin, *(file for folder in folders for file in Path(folder).rglob("*.py"))]
+    own = "\n".join(map(_read, files))
+    borrowed = {"*", *re.findall(r"^\s*@(\w+)", own, re.MULTILINE)}
+    for source, names in _FROM_IMPORT.findall(own):
+        if borrowed.intersection(re.findall(r"\w+|\*", names)):
+            with suppress(Exception):  # It may be the very module that is missing.
+                files.append(getattr(find_spec(source, spec.parent), "origin", None))
+    files += [entry.filename for entry in traceback.extract_tb(error.__traceback__)[1:]]
+    if isinstance(error, SyntaxError):
+        files.append(error.filename)
+    uses = f"{_USES_THIS_QUEUE}|{_USES_DJANGO_TASKS}" if _our_backends() else _USES_THIS_QUEUE
+    return any(re.search(rf"^\s*(?:{uses})", _read(file), re.MULTILINE) for file in files)
+
+
+def _read(file: str | Path | None) -> str:
+    try:
+        return Path(file or "").read_text("utf-8-sig", errors="replace")
+    except OSError:  # Such as a frozen module.
+        return ""
 
 
 def lookup(name: str) -> "Definition | None":

@@ -13,7 +13,6 @@ from django_bgtasks.codec.packing import CanonicalPacker, Packer, Refusal, too_l
 from django_bgtasks.codec.plain import dump_if_plain
 from django_bgtasks.codec.tags import MAX_DEPTH, TAG, Placeholder, register_type
 from django_bgtasks.codec.unpacking import unpack
-from django_bgtasks.conf import settings
 from django_bgtasks.exceptions import Undecodable
 
 __all__ = [
@@ -39,9 +38,10 @@ def encode(value: object) -> str:
     """Return the text to store for a value, or raise `Unstorable`."""
     if text := dump_if_plain(value, (value,)):
         return text
+    packer = Packer()
     try:
-        data = _dump(Packer().pack(value))
-        if len(data) > settings.MAX_PAYLOAD:
+        data = _dump(packer.pack(value))
+        if not packer.fits(data):
             raise too_large()
     except Refusal as refusal:
         raise refusal.as_error() from refusal.__cause__
@@ -64,7 +64,7 @@ def encode_call(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
         except Refusal as refusal:
             raise refusal.as_error(argument) from refusal.__cause__
     data = _dump(([packed[i] for i in range(len(args))], {name: packed[name] for name in kwargs}))
-    if len(data) > settings.MAX_PAYLOAD:
+    if not packer.fits(data):
         largest = max(packed, key=lambda argument: len(_dump(packed[argument])), default=None)
         raise too_large().as_error(largest)
     return data.decode()
@@ -74,7 +74,7 @@ def decode(text: str, *, fetch: bool = True) -> Any:
     """Return the value that was encoded, or raise `Undecodable`.
 
     With `fetch=False` nothing is queried and no registered decoder runs: model instances and
-    registered types come back as a `Placeholder`.
+    the project's own classes come back as a `Placeholder`.
     """
     try:
         value = _load(text)

@@ -13,6 +13,7 @@ from django.db import models, router
 from django.utils.functional import Promise
 from django.utils.safestring import SafeString
 
+from django_bgtasks.codec import annotations, classes
 from django_bgtasks.codec.tags import (
     BUILT_IN,
     MAX_DEPTH,
@@ -66,6 +67,19 @@ class Packer:
 
     def __init__(self) -> None:
         self._room: int = settings.MAX_PAYLOAD
+        # How much longer the bytes, and the text with lone surrogates, became as ASCII.
+        self._growth = 0
+
+    def fits(self, data: bytes) -> bool:
+        """Return whether the JSON of what was packed is within the limit.
+
+        Text and bytes count at their own size, without JSON's escapes or Base64.
+        """
+        if len(data) <= settings.MAX_PAYLOAD:
+            return True
+        data = data.replace(b"\\\\", b"_")
+        escapes = data.count(b"\\") + 4 * data.count(b"\\u")
+        return len(data) - escapes - self._growth <= settings.MAX_PAYLOAD
 
     def pack(self, value: Any, depth: int = 0) -> object:
         kind = type(value)
@@ -145,24 +159,38 @@ class Packer:
             return self._tag("tuple", self._pack_list(value, depth))
         if kind is set or kind is frozenset:
             return self._tag(kind.__name__, _in_order(self._pack_list(value, depth)))
+        if kind is bytes or kind is bytearray or kind is str:
+            return self._pack_as_ascii(value, BUILT_IN[kind])
         if conversion := BUILT_IN.get(kind):
-            if isinstance(value, bytes | bytearray) and len(value) > self._room:
-                raise too_large()
             return self._convert(value, conversion, 0)
-        if conversion := registered_by_class.get(kind):
-            return self._convert(value, conversion, _deeper(depth))
+        if kind is Placeholder:
+            self.pack(value.value, depth)  # Only to count its size.
+            return msgspec.Raw(value.text)
+        if conversion := classes.conversion_for(kind):
+            # An annotated class's fields are a dict, which is a level already.
+            is_level = kind in registered_by_class
+            return self._convert(value, conversion, _deeper(depth) if is_level else depth)
         if kind is dt.datetime or kind is dt.date:  # Clock fakers swap these for subclasses.
             return self._convert(value, BUILT_IN[kind.__mro__[1]], 0)
-        if kind is Placeholder:
-            self._spend(len(value.text))
-            return msgspec.Raw(value.text)
         if isinstance(value, models.Model):  # Also true of the lazy request.user.
             return self._pack_instance(value, depth)
         if isinstance(value, models.Choices):
-            return self.pack(value.value, depth)
+            return self._pack_choice(value, depth)
         if isinstance(value, Promise):
             return self.pack(str(value), depth)
         raise Refusal(f"A value of type {_type_name(kind)}", _fix_for(value))
+
+    def _pack_as_ascii(self, value: str | bytes | bytearray, conversion: Conversion) -> object:
+        size = len(value.encode(errors="surrogatepass") if isinstance(value, str) else value)
+        self._spend(size)
+        payload = str(conversion.encode(value))
+        self._growth += len(payload) - size
+        return self._tag(conversion.tag, payload)
+
+    def _pack_choice(self, member: models.Choices, depth: int) -> object:
+        value, tag = self.pack(member.value, depth), annotations.tag_of(type(member))
+        is_annotated = annotations.find(tag, may_import=False) is type(member)
+        return self._tag("choice", [tag, value]) if is_annotated else value
 
     def _convert(self, value: object, conversion: Conversion, depth: int) -> object:
         try:
@@ -204,6 +232,9 @@ class CanonicalPacker(Packer):
             return self._tag("instant", super().pack(value - _EPOCH, depth))
         return super().pack(value, depth)
 
+    def _pack_choice(self, member: models.Choices, depth: int) -> object:
+        return self.pack(member.value, depth)
+
     def _arrange(self, pairs: list[tuple[object, object]]) -> list[tuple[object, object]]:
         return _in_order(pairs)
 
@@ -237,6 +268,11 @@ def _fix_for(value: object) -> str:
         return "Pass list(queryset.values_list('pk', flat=True)), or query inside the task."
     if isinstance(value, File):
         return "Save the file, and pass its name or the model instance that holds it."
+    if annotations.is_supported(type(value)):
+        return (
+            "Name this very class in the task's annotations, with an import that is not under "
+            "TYPE_CHECKING, or add it with register_type()."
+        )
     for base in (dict, list, tuple, set, str, int, float):
         if isinstance(value, base):
             return f"Pass a plain {base.__name__}, or add its class with register_type()."

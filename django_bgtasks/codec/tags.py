@@ -31,7 +31,7 @@ class Conversion(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Placeholder:
-    """Stands for a model instance or a registered type that was not fetched or rebuilt.
+    """Stands for an instance of a model or another class that was not fetched or rebuilt.
 
     It encodes back to the text that it came from.
     """

@@ -8,15 +8,8 @@ from django.core.exceptions import ObjectDoesNotExist, ValidationError
 from django.db import Error as DatabaseError
 from django.db import connections, router
 
-from django_bgtasks.codec.tags import (
-    BUILT_IN,
-    COLLECTIONS,
-    PAYLOAD,
-    TAG,
-    InertHtml,
-    Placeholder,
-    registered_by_tag,
-)
+from django_bgtasks.codec import classes
+from django_bgtasks.codec.tags import BUILT_IN, COLLECTIONS, PAYLOAD, TAG, InertHtml, Placeholder
 from django_bgtasks.exceptions import Undecodable
 
 _BUILT_IN_BY_TAG = {conversion.tag: conversion for conversion in BUILT_IN.values()}
@@ -36,6 +29,8 @@ def unpack(node: Any, fetch: bool) -> Any:
         return dict(payload)
     if tag in COLLECTIONS:
         return COLLECTIONS[tag](payload)
+    if tag == "choice":
+        return classes.choice(*payload)
     if tag == "html" and not fetch:
         return InertHtml(payload)
     if tag in _BUILT_IN_BY_TAG:
@@ -62,13 +57,19 @@ def _fetch_instance(label: str, pk: object, alias: str | None = None) -> object:
 
 
 def _rebuild(tag: str, payload: object) -> object:
-    if tag not in registered_by_tag:
+    conversion = classes.conversion_tagged(tag)
+    if conversion is None and ":" in tag:
+        raise Undecodable(
+            f"No task's annotations name the class {tag}. If it was moved or renamed, "
+            "put it back until the tasks that hold it have run."
+        )
+    if conversion is None:
         raise Undecodable(
             f"The type {tag} is not registered in this process. "
             "Call register_type() for it in a module that is always imported, such as tasks.py."
         )
     try:
-        return registered_by_tag[tag].decode(payload)
+        return conversion.decode(payload)
     except DatabaseError:
         raise  # An outage says nothing about the stored value.
     except Exception as error:

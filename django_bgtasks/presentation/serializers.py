@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from django_bgtasks.codec import Placeholder
+from django_bgtasks.codec import Placeholder, annotations
 from django_bgtasks.db import clock
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Dependency, Progress, Task
@@ -228,6 +228,9 @@ def plain(value: object) -> JSON:
     if isinstance(value, set | frozenset):
         return sorted(map(plain, value), key=repr)
     if isinstance(value, Placeholder):
+        cls = annotations.find(value.name, may_import=False)
+        if cls and annotations.is_named_tuple(cls) and isinstance(value.value, dict):
+            return plain(list(value.value.values()))
         return plain(value.value)
     if isinstance(value, float) and not math.isfinite(value):
         return repr(value)

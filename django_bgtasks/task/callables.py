@@ -140,7 +140,7 @@ def _merged(outer: Signature, inner: Signature) -> Signature:
     named = {name: each for name, each in outer.parameters.items() if each.kind not in _VARIADIC}
     rest = [each for name, each in inner.parameters.items() if name not in named]
     with suppress(ValueError):  # Such as a required parameter after one with a default.
-        return Signature(sorted([*named.values(), *rest], key=lambda each: each.kind))
+        return inner.replace(parameters=sorted([*named.values(), *rest], key=lambda p: p.kind))
     return outer
 
 

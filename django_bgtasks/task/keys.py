@@ -8,7 +8,7 @@ from string import Formatter
 from django.db.models import Model
 
 from django_bgtasks import codec, validators
-from django_bgtasks.codec.tags import registered_by_class
+from django_bgtasks.codec.classes import conversion_for
 from django_bgtasks.exceptions import InvalidOption
 
 _CONTAINERS = (dict, list, tuple, set, frozenset)
@@ -21,7 +21,7 @@ class _KeyFormatter(Formatter):
         # Two rows may print alike, and two equal sets may not.
         if isinstance(value, Model):
             return validators.ref(value)
-        if type(value) in registered_by_class or isinstance(value, _CONTAINERS):
+        if isinstance(value, _CONTAINERS) or conversion_for(type(value)):
             return codec.fingerprint(value)
         return format(value, format_spec)
 

@@ -1,12 +1,13 @@
 """Converts one value, from JSON or a word of a command line, to its annotated type."""
 
 import collections.abc
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
-from enum import EnumType
+from enum import Enum, EnumType
 from functools import cached_property
 from pathlib import PurePath
 from types import NoneType, SimpleNamespace, UnionType
@@ -18,6 +19,7 @@ from django.db import router
 from django.db.models import Model
 
 from django_bgtasks import codec, validators
+from django_bgtasks.codec.annotations import is_named_tuple
 from django_bgtasks.scheduling import times
 
 Json = str | bytes | msgspec.Raw
@@ -142,7 +144,13 @@ def _fetch(model: type[Model], key: object) -> Model:
 def _in_project_zone(value: Any, depth: int = 0) -> object:
     if isinstance(value, datetime):
         return times.in_project_zone(value)
-    if depth < codec.MAX_DEPTH:
+    if depth < codec.MAX_DEPTH and not isinstance(value, Enum):
+        if is_named_tuple(type(value)):
+            return value._make(_in_project_zone(member, depth + 1) for member in value)
+        if dataclasses.is_dataclass(value):
+            for field in dataclasses.fields(value):
+                member = _in_project_zone(getattr(value, field.name), depth + 1)
+                object.__setattr__(value, field.name, member)
         if type(value) is dict:
             return {key: _in_project_zone(member, depth + 1) for key, member in value.items()}
         if type(value) in (list, tuple, set, frozenset):

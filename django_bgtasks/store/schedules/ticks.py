@@ -26,8 +26,8 @@ from django_bgtasks.store.schedules import editing, validation
 logger = logging.getLogger(__name__)
 
 _COUNTERS = ("run_count", "last_run_at", "last_task_id", "skip_count", "last_skipped_at")
-# Payloads are read a few at a time, as each may be as large as `MAX_PAYLOAD`.
-_PAYLOADS_AT_ONCE = 100
+# Payloads are read a few at a time, as escapes can make each six times `MAX_PAYLOAD`.
+_PAYLOADS_AT_ONCE = 16
 _BLOCKED_DELAY = 0.25
 
 # When to try again each schedule whose unique task has a duplicate in a caller's open
