@@ -189,8 +189,8 @@ def test_html_decoded_for_display_is_escaped():
         ({"a": [1, object()]}, r"type object at \['a'\]\[1\] cannot be stored.*register_type"),
         ({1: {object(): 2}}, r"type object in a key of the dict at \[1\]"),
         (collections.defaultdict(list), "Pass a plain dict"),
-        (collections.namedtuple("Point", "x")(1), "Pass a plain tuple"),
-        (enum.IntEnum("Colour", "RED").RED, "Pass a plain int"),
+        (collections.namedtuple("Point", "x")(1), "annotations.*register_type"),
+        (enum.IntEnum("Colour", "RED").RED, "annotations.*register_type"),
         (dt.datetime(2024, 1, 1, tzinfo=Shifting()), "astimezone"),
         (User(), "unsaved auth.User"),
         (User(pk=1), "unsaved auth.User"),
@@ -213,10 +213,10 @@ def test_a_keyword_that_is_not_text_is_refused():
         encode_call((), {"\ud800": 1})
 
 
-@pytest.mark.parametrize("character", ["x", "é", "\0"])
-def test_the_size_limit_counts_stored_bytes_exactly(settings, character):
+@pytest.mark.parametrize("character", ["x", "é", "\0", '"', "\\"])
+def test_the_size_limit_counts_bytes_exactly_and_without_escapes(settings, character):
     call = (1, character * 50, 2), {}
-    size = len(encode_call(*call).encode())
+    size = len(f'[[1,"{character * 50}",2],{{}}]'.encode())
     settings.BGTASKS = {"MAX_PAYLOAD": size}
     encode_call(*call)
 
