@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 from django.apps import apps
 from django.conf import settings as django_settings
+from django.core.exceptions import ImproperlyConfigured
 from django.urls import get_resolver
 from django.utils.module_loading import import_string, module_has_submodule
 
@@ -133,8 +134,10 @@ def discover() -> None:
 
 def _our_backends() -> list[Any]:
     """Return the classes in `TASKS` that store their tasks in this queue."""
-    aliases = getattr(django_settings, "TASKS", {}).values()
-    backends = [import_string(alias["BACKEND"]) for alias in aliases]
+    backends = []
+    for alias in getattr(django_settings, "TASKS", {}).values():
+        with suppress(ImportError, ImproperlyConfigured):  # Django reports it when it is used.
+            backends.append(import_string(alias["BACKEND"]))
     return [backend for backend in backends if hasattr(backend, "adopt_tasks")]
 
 

@@ -7,9 +7,10 @@ from decimal import Decimal
 from io import StringIO
 
 import pytest
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.utils.timezone import make_aware
 
+from django_bgtasks import background_task
 from django_bgtasks.exceptions import Undecodable, Unstorable
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.testing import run_tasks
@@ -114,13 +115,27 @@ def test_choices_that_were_stored_plain_or_have_moved_read_as_plain_values():
     assert repr(stored("choice", '["moved:Size","L"]')) == "'L'"
 
 
+@background_task(name="reprice")
+def reprice(items: dict[str, list[Price | Point | Login]]): ...
+
+
+def test_json_gives_the_arguments_of_the_class_and_a_misspelt_one_is_refused():
+    items = '{"a": [{"amount": 1.10, "factor": 2}, {"x": 1}, [2, 3]]}'
+    call_command("bgtasks", "enqueue", "reprice", items, stdout=StringIO())
+    made = [Price(Decimal("1.10"), 2), Point(1), Point(2, 3)]
+    assert repr(Task.objects.get().args) == repr(({"a": made},))
+
+    with pytest.raises(CommandError, match="no field 'sinse'"):
+        call_command("bgtasks", "enqueue", "sign_in", '{"user": "", "password": "", "sinse": null}')
+
+
 def test_they_are_made_from_json_and_shown_masked(admin_client, settings):
     login = {"user": "ann", "password": "hunter2", "since": "2030-01-02T03:04:00"}
     body = {"name": "sign_in", "args": [login, [1, 2], 3]}
     settings.ROOT_URLCONF = "tests.api.urls"
     answer = admin_client.post("/api/v1/tasks", body, content_type="application/json").json()
 
-    task = Task.objects.get()
+    task = Task.objects.get(pk=answer["id"])
     made = Login(user="ann", password="hunter2", since=make_aware(datetime(2030, 1, 2, 3, 4)))
     assert repr(task.args) == repr((made, Point(1, 2), Access(3)))
     assert (answer["args"][0]["password"], answer["args"][1:]) == ("*" * 20, [[1, 2], 3])
@@ -128,5 +143,5 @@ def test_they_are_made_from_json_and_shown_masked(admin_client, settings):
     page = admin_client.get(f"/admin/django_bgtasks/task/{task.pk}/change/", follow=True).text
     call_command("bgtasks", "show", str(task.pk), stdout=(out := StringIO()))
     for shown in (page, out.getvalue()):
-        assert "annotated:Login" in shown
+        assert "2030" in shown
         assert "hunter2" not in shown

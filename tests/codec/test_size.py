@@ -11,7 +11,9 @@ UNITS = [b"\xff", "é", "🎉", '"', "\\u", "\0", "\ud800\1"]
 
 
 def of_size(unit, size):
-    return unit * (size // len(unit if type(unit) is bytes else unit.encode(errors="surrogatepass")))
+    return unit * (
+        size // len(unit if type(unit) is bytes else unit.encode(errors="surrogatepass"))
+    )
 
 
 @background_task

@@ -22,14 +22,15 @@ Arguments = tuple[list[object], dict[str, object]]
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 # An argument that a decorator consumes has no annotation.
-_UNKNOWN = Parameter(object, inspect.Parameter("unknown", inspect.Parameter.POSITIONAL_ONLY))
+_UNKNOWN = Parameter({}, inspect.Parameter("unknown", inspect.Parameter.POSITIONAL_ONLY))
 
 
 @cache
 def parameters(definition: Definition) -> dict[str, Parameter]:
     """Return the task's parameters by name."""
     declared = definition.signature.parameters
-    return {name: Parameter(definition.function, declared[name]) for name in declared}
+    names = getattr(inspect.unwrap(definition.function), "__globals__", {})
+    return {name: Parameter(names, declared[name]) for name in declared}
 
 
 def from_json(

@@ -4,13 +4,14 @@ import collections.abc
 import dataclasses
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from enum import Enum, EnumType
 from functools import cached_property
 from pathlib import PurePath
-from types import NoneType, SimpleNamespace, UnionType
+from types import GenericAlias, NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -42,10 +43,10 @@ def load(text: Json, kind: Any = Any, *, strict: bool = True) -> Any:
 
 
 class Parameter:
-    """Reads the values for one parameter of a task."""
+    """Reads the values for one parameter of a task or a class, whose globals are `names`."""
 
-    def __init__(self, function: Callable[..., object], parameter: inspect.Parameter) -> None:
-        self._function = function
+    def __init__(self, names: dict[str, object], parameter: inspect.Parameter) -> None:
+        self._names = names
         self.declared = parameter
 
     @cached_property
@@ -56,13 +57,14 @@ class Parameter:
             return [Any]
         # One at a time, so that a name which only type checkers know spoils no other parameter.
         holder = SimpleNamespace(__annotations__={"value": annotation})
-        names = getattr(inspect.unwrap(self._function), "__globals__", {})
         try:
-            kind = get_type_hints(holder, names, include_extras=True)["value"]
+            kind = get_type_hints(holder, self._names, include_extras=True)["value"]
         except Exception as error:
             raise ValueError(
                 f"Its annotation cannot be read ({error}). Import that name at run time."
             ) from None
+        if isinstance(kind, dataclasses.InitVar):
+            kind = kind.type
         kinds = list(get_args(kind)) if get_origin(kind) in (Union, UnionType) else [kind]
         if self.declared.default is None and NoneType not in kinds:
             kinds.append(NoneType)
@@ -75,8 +77,8 @@ class Parameter:
             try:
                 if kind is datetime or kind is timedelta:
                     return _MORE_LENIENT[kind](load(text), "It")
-                value = load(text, kind)
-            except (NameError, TypeError, ValueError) as error:
+                value = self._load(text, kind)
+            except (NameError, RecursionError, TypeError, ValueError) as error:
                 failures.append(str(error))
             else:
                 return value if kind is Any else _in_project_zone(value)
@@ -84,6 +86,23 @@ class Parameter:
             with suppress(ValueError):
                 return _respelled(text, kind)
         raise ValueError(failures[0])
+
+    def _load(self, text: Json, kind: Any) -> object:
+        """Load one type. msgspec would drop a dataclass's misspelt field, and refuse a union."""
+        if not _names_a_class(kind):
+            return load(text, kind)
+        if isinstance(kind, type):
+            shape = dict[str, msgspec.Raw]
+            given = load(text, shape | list[msgspec.Raw] if is_named_tuple(kind) else shape)
+            return _construct(kind, given)
+        *keys, member = get_args(kind)
+        read = Parameter(self._names, self.declared.replace(annotation=member, default=...))
+        if get_origin(kind) is list:
+            return [read.from_json(each) for each in load(text, list[msgspec.Raw])]
+        if get_origin(kind) is dict:
+            members = load(text, GenericAlias(dict, (*keys, msgspec.Raw)))
+            return {key: read.from_json(each) for key, each in members.items()}
+        return load(text, kind)
 
     def from_word(self, word: str) -> object:
         """Read a word of a command line: as JSON where that fits the annotation, else as text."""
@@ -100,6 +119,32 @@ class Parameter:
         return self.from_json(
             msgspec.json.encode(word if takes_text or Any in self.kinds else text)
         )
+
+
+def _names_a_class(kind: object) -> bool:
+    if isinstance(kind, type) and not issubclass(kind, Enum):
+        return dataclasses.is_dataclass(kind) or is_named_tuple(kind)
+    return any(map(_names_a_class, get_args(kind)))
+
+
+def _construct(cls: type, given: dict[str, msgspec.Raw] | list[msgspec.Raw]) -> object:
+    """Call a dataclass or a named tuple with the members of a JSON object or array."""
+    signature = inspect.signature(cls)
+    if isinstance(given, list):
+        given = signature.bind(*given).arguments
+    names: dict[str, object] = {}
+    for base in reversed(cls.__mro__):
+        names |= getattr(sys.modules.get(base.__module__), "__dict__", {})
+    values = {}
+    for name, text in given.items():
+        if name not in signature.parameters:
+            hint = validators.suggest(name, signature.parameters)
+            raise ValueError(f"{cls.__name__} takes no field {name!r:.100}. {hint}")
+        try:
+            values[name] = Parameter(names, signature.parameters[name]).from_json(text)
+        except ValueError as error:
+            raise ValueError(f"{cls.__name__}.{name}: {error}") from None
+    return cls(**values)
 
 
 def _respelled(text: Json, kind: object) -> object:
@@ -149,8 +194,9 @@ def _in_project_zone(value: Any, depth: int = 0) -> object:
             return value._make(_in_project_zone(member, depth + 1) for member in value)
         if dataclasses.is_dataclass(value):
             for field in dataclasses.fields(value):
-                member = _in_project_zone(getattr(value, field.name), depth + 1)
-                object.__setattr__(value, field.name, member)
+                if field.init:
+                    member = _in_project_zone(getattr(value, field.name), depth + 1)
+                    object.__setattr__(value, field.name, member)
         if type(value) is dict:
             return {key: _in_project_zone(member, depth + 1) for key, member in value.items()}
         if type(value) in (list, tuple, set, frozenset):

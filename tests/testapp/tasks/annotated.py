@@ -91,7 +91,7 @@ def carry(value: Unknown[Nested] | tuple[Corner, Size]):
     return value
 
 
-@background_task(name="sign_in", unique=True)
+@background_task(name="sign_in", unique=True, api=True)
 @passing_on
 def sign_in(login: Login, at: Point | None = None, access: Access = Access.READ) -> Receipt:
     return Receipt(Colour.RED)
