@@ -38,7 +38,7 @@ def check_schedules(**kwargs: object) -> list[checks.CheckMessage]:
         # An error would block `migrate`, which needs no task and may be the very cure.
         message = f"No worker can start, as importing the tasks raised {error!r}."
         hint = "".join(traceback.format_exception(error))
-        return [checks.Warning(message, hint=hint, id="bgtasks.W002")]
+        return [checks.Warning(message, hint=hint, id="bgtasks.W003")]
     errors: list[checks.CheckMessage] = []
     for name, fields in declarations.in_settings().items():
         try:

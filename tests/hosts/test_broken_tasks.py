@@ -77,10 +77,11 @@ def test_a_broken_module_of_ours_stops_the_worker_but_not_migrate(project, comma
     worker = commands.run("run_bgtasks", "--burst", **overrides)
 
     assert (migrate.returncode, worker.returncode) == (0, 1)
-    assert "bgtasks.W002" in migrate.stderr
+    assert "bgtasks.W003" in migrate.stderr
     assert 'tasks.py", line 1' in worker.stderr
 
 
+@pytest.mark.django_db
 @pytest.mark.parametrize("case", [*DECLARING, "django.tasks"])
 def test_our_tasks_are_noticed_wherever_the_module_breaks(
     project, tmp_path, settings, monkeypatch, case
@@ -91,7 +92,7 @@ def test_our_tasks_are_noticed_wherever_the_module_breaks(
     monkeypatch.syspath_prepend(tmp_path)
     settings.INSTALLED_APPS = overrides["settings"]["INSTALLED_APPS"]
     try:
-        [warning] = [each for each in checks.run_checks() if each.id == "bgtasks.W002"]
+        [warning] = [each for each in checks.run_checks() if each.id == "bgtasks.W003"]
         assert "no_such_celery" in warning.msg or "SyntaxError" in warning.msg
     finally:
         for name in [name for name in sys.modules if name.startswith("app0")]:
