@@ -116,8 +116,9 @@ def _importing() -> ModuleSpec | None:
 def discover() -> None:
     """Import each app's `tasks` module, the URLconf with its views, and `BGTASKS["IMPORTS"]`."""
     for app in apps.get_app_configs():
-        if module_has_submodule(app.module, "tasks"):
-            _import_tasks(f"{app.name}.tasks")
+        module = f"{app.name}.tasks"
+        if module in sys.modules or module_has_submodule(app.module, "tasks"):
+            _import_tasks(module)
     if getattr(django_settings, "ROOT_URLCONF", None):
         get_resolver().url_patterns  # noqa: B018
     for module in conf.settings.IMPORTS:

@@ -161,7 +161,7 @@ class Packer:
             return self._tag(kind.__name__, _in_order(self._pack_list(value, depth)))
         if kind is bytes or kind is bytearray or kind is str:
             return self._pack_as_ascii(value, BUILT_IN[kind])
-        if conversion := BUILT_IN.get(kind):
+        if conversion := BUILT_IN.get(kind) or BUILT_IN.get(_real_type(value)):
             return self._convert(value, conversion, 0)
         if kind is Placeholder:
             self.pack(value.value, depth)  # Only to count its size.
@@ -170,8 +170,6 @@ class Packer:
             # An annotated class's fields are a dict, which is a level already.
             is_level = kind in registered_by_class
             return self._convert(value, conversion, _deeper(depth) if is_level else depth)
-        if kind is dt.datetime or kind is dt.date:  # Clock fakers swap these for subclasses.
-            return self._convert(value, BUILT_IN[kind.__mro__[1]], 0)
         if isinstance(value, models.Model):  # Also true of the lazy request.user.
             return self._pack_instance(value, depth)
         if isinstance(value, models.Choices):
@@ -228,7 +226,7 @@ class CanonicalPacker(Packer):
             sign, digits, exponent = value.as_tuple()
             kept = len(bytes(digits).rstrip(b"\0"))
             value = Decimal((sign, digits[:kept], exponent + len(digits) - kept) if kept else 0)
-        elif kind is dt.datetime and value.utcoffset() is not None:
+        elif _real_type(value) is type(_EPOCH) and value.utcoffset() is not None:
             return self._tag("instant", super().pack(value - _EPOCH, depth))
         return super().pack(value, depth)
 
@@ -237,6 +235,12 @@ class CanonicalPacker(Packer):
 
     def _arrange(self, pairs: list[tuple[object, object]]) -> list[tuple[object, object]]:
         return _in_order(pairs)
+
+
+def _real_type(value: object) -> type:
+    """Return the type of a value, taking freezegun's dates and datetimes for the real ones."""
+    kind = type(value)
+    return kind.__mro__[1] if kind.__module__ == "freezegun.api" else kind
 
 
 def _deeper(depth: int) -> int:

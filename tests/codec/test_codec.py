@@ -19,6 +19,7 @@ from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import mark_safe
 from django.utils.timezone import get_fixed_timezone
 from django.utils.translation import gettext_lazy
+from freezegun import freeze_time
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -349,6 +350,16 @@ def test_only_new_classes_can_be_registered(cls):
 )
 def test_equal_values_share_a_fingerprint(one, other):
     assert fingerprint(one) == fingerprint(other)
+
+
+@pytest.mark.once
+def test_a_frozen_clock_changes_neither_the_stored_times_nor_their_fingerprints():
+    real = [dt.datetime(2030, 1, 2, tzinfo=dt.UTC), dt.date(2030, 1, 2)]
+    expected = encode(real), fingerprint(real)
+    with freeze_time("2030-01-02"):
+        fake = [dt.datetime.now(dt.UTC), dt.date.today()]
+        assert {(encode(each), fingerprint(each)) for each in (real, fake)} == {expected}
+    assert (encode(fake), fingerprint(fake)) == expected
 
 
 def test_different_values_have_different_fingerprints():

@@ -4,9 +4,8 @@ import os
 import sys
 
 import pytest
-from django.core import checks
 
-from django_bgtasks import registry
+from django_bgtasks import checks, registry
 from tests.processes import PYTHONPATH
 from tests.testapp.tasks.basics import echo
 
@@ -81,7 +80,6 @@ def test_a_broken_module_of_ours_stops_the_worker_but_not_migrate(project, comma
     assert 'tasks.py", line 1' in worker.stderr
 
 
-@pytest.mark.django_db
 @pytest.mark.parametrize("case", [*DECLARING, "django.tasks"])
 def test_our_tasks_are_noticed_wherever_the_module_breaks(
     project, tmp_path, settings, monkeypatch, case
@@ -92,7 +90,8 @@ def test_our_tasks_are_noticed_wherever_the_module_breaks(
     monkeypatch.syspath_prepend(tmp_path)
     settings.INSTALLED_APPS = overrides["settings"]["INSTALLED_APPS"]
     try:
-        [warning] = [each for each in checks.run_checks() if each.id == "bgtasks.W003"]
+        [warning] = checks.check_schedules()
+        assert warning.id == "bgtasks.W003"
         assert "no_such_celery" in warning.msg or "SyntaxError" in warning.msg
     finally:
         for name in [name for name in sys.modules if name.startswith("app0")]:
