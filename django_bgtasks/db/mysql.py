@@ -82,15 +82,15 @@ class MySQL(Dialect):
 
     def prepare_to_cancel(self, db: BaseDatabaseWrapper) -> None:
         # During a query, mysqlclient answers no other thread, not even about the session's id.
-        # mysql.connector, which a database other than the queue's may use, has no such method.
-        if hasattr(db.connection, "thread_id"):
-            _session_ids[db] = db.connection.thread_id()
+        # `connection_id` is mysql.connector's name for it, which another database may use.
+        driver = db.connection
+        _session_ids[db] = getattr(driver, "connection_id", None) or driver.thread_id()
 
     def cancel_query(self, db: BaseDatabaseWrapper) -> None:
         if db.connection is not None and db in _session_ids:
             session_id = _session_ids[db]
             with closing(db.get_new_connection(db.get_connection_params())) as other:
-                other.query(f"KILL QUERY {session_id:d}")
+                other.cursor().execute(f"KILL QUERY {session_id:d}")
 
     def needed_server(self, db: BaseDatabaseWrapper) -> str | None:
         oldest = _OLDEST_SERVERS.get(db.display_name, ())
