@@ -34,9 +34,7 @@ pytestmark = pytest.mark.django_db
 
 OURS = {"BACKEND": "django_bgtasks.backend.Backend"}
 IMMEDIATE = {"BACKEND": f"{NAME}.backends.immediate.ImmediateBackend", "QUEUES": []}
-needs_options = pytest.mark.skipif(
-    django.VERSION[:2] == (6, 0), reason="Its @task takes no options"
-)
+needs_options = pytest.mark.skipif(django.VERSION[:2] == (6, 0), reason="Django 6.0 takes none")
 both_kinds = pytest.mark.parametrize(
     ("runner", "kind"), [(tasks.plain, lambda body: body), (tasks.coroutine, in_coroutine)]
 )

@@ -1,0 +1,1 @@
+"""A project that caches the ORM's queries, with django-cachalot or django-cacheops."""

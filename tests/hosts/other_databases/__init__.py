@@ -1,0 +1,1 @@
+"""A project whose other databases use back ends that the queue itself does not run on."""
