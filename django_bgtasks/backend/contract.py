@@ -116,12 +116,13 @@ class Backend(QueueBackend):
         Django keeps no list of tasks, and a worker never imports a path that a row names. So the
         only way to find them is to look through the modules that are already imported.
         """
-        task_classes = (framework.Task, *(each.task_class for each in task_backends.all()))
+        # On Django 6, a backend of the backport's has a task class that is not Django's.
+        kinds: tuple[type, ...] = (framework.Task, *(b.task_class for b in task_backends.all()))
         modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
         for module in modules:
             for value in list(vars(module).values()):
                 # `isinstance` would set up each lazy object that it meets.
-                if issubclass(type(value), task_classes):
+                if issubclass(type(value), kinds):
                     # Its own backend may accept it. Sending it here raises this in the caller.
                     with suppress(TypeError, InvalidTask):
                         _first_backend().declare(value, {})
