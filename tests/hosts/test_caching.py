@@ -26,11 +26,8 @@ def run_site(commands, settings):
 
 
 @pytest.mark.only_on("postgres")
-def test_rows_are_fresh_with_cachalot(run_site, tmp_path):
-    shared = {"BACKEND": "django.core.cache.backends.filebased.FileBasedCache"}
-    caches = {"default": shared | {"LOCATION": tmp_path / "cache"}}
-
-    run_site("cachalot", CACHES=caches, CACHALOT_UNCACHABLE_APPS=["auth"])
+def test_rows_are_fresh_with_cachalot(run_site):
+    run_site("cachalot", CACHALOT_UNCACHABLE_APPS=["auth"])
 
 
 @pytest.mark.once

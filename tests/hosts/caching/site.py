@@ -52,12 +52,12 @@ def main():
     assert Chore.objects.count() == 1
 
     subprocess.run([sys.executable, "-m", "django", "run_bgtasks", "--burst"], check=True)
-    divide.enqueue(1, 1)
 
     assert good.join(timeout=5).result == 2
     assert read() == ("succeeded", "succeeded", 1, True)
     if apps.is_installed("cachalot"):
         assert read_joined() == ("succeeded", 1, 1)
+    divide.enqueue(1, 1)
     with queries(0):
         assert Chore.objects.count() == 1
     if apps.is_installed("cachalot"):
