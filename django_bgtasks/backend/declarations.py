@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _BACKEND_OPTIONS = {
     name: options.DECORATOR[name]
-    for name in ("retries", "backoff", "retry_on", "timeout", "on_failure", "on_crash", "keep")
+    for name in ("retries", "backoff", "retry_on", "timeout", *options.HOOKS, "on_crash", "keep")
 }
 
 
@@ -60,10 +60,11 @@ class Declaration:
         self._sender, self._alias = type(backend), backend.alias
         given = {"retries": 0, **backend.defaults(), **extras}
         given |= {"queue_name": task.queue_name, "priority": int(task.priority)}
-        if isinstance(hook := given.get("on_failure"), framework.Task):
-            # Its own `name` lacks the module.
-            known = self.by_function.get(hook.func)
-            given["on_failure"] = known.background.name if known else hook.module_path
+        for option in options.HOOKS:
+            if isinstance(hook := given.get(option), framework.Task):
+                # Its own `name` lacks the module.
+                known = self.by_function.get(hook.func)
+                given[option] = known.background.name if known else hook.module_path
         # A bound method has the function's signature, less `context`, which no caller gives.
         as_enqueued = MethodType(task.func, self) if task.takes_context else task.func
         definition = Definition(as_enqueued, given, wraps(task.func)(self._body()))

@@ -43,6 +43,11 @@ def hooked():
     raise ValueError
 
 
+@task(on_end=hook)
+def watched():
+    pass
+
+
 @pytest.mark.parametrize("use_tz", [True, False])
 @pytest.mark.parametrize("runner", [flaky, flaky_coroutine])
 def test_the_context_has_the_times_and_errors_that_a_result_has(settings, runner, use_tz):
@@ -66,8 +71,9 @@ def test_retried_coroutines_that_are_claimed_together_get_their_context(start_wo
     assert list(ends) == [("succeeded", 2)] * 40
 
 
-def test_a_task_of_djangos_can_be_a_failure_hook():
-    failed = hooked.enqueue()
+@pytest.mark.parametrize("runner", [hooked, watched])
+def test_a_task_of_djangos_can_be_a_hook(runner):
+    ended = runner.enqueue()
     run_tasks()
 
-    assert Task.objects.get(name=hook.module_path).result == int(failed.id)
+    assert Task.objects.get(name=hook.module_path).result == int(ended.id)
