@@ -13,6 +13,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks import codec, validators
 from django_bgtasks.db.alias import queue_alias, queue_connection
+from django_bgtasks.db.travel import real_monotonic
 from django_bgtasks.models.base import InstantField, RowQuerySet, TrackedRow, action
 from django_bgtasks.models.indexes import PartialIndex
 from django_bgtasks.scheduling.backoff import IdleSleep
@@ -330,10 +331,10 @@ class Task(TrackedRow):
     def _pauses(self, timeout: float | timedelta | None) -> Iterator[float]:
         """Yield how long to sleep before each check, and raise when the time is up."""
         seconds = float("inf") if timeout is None else to_seconds(timeout, "timeout")
-        deadline = time.monotonic() + seconds
+        deadline = real_monotonic() + seconds
         sleep = IdleSleep(0.002, 0.1)
         yield 0
-        while (left := deadline - time.monotonic()) > 0:
+        while (left := deadline - real_monotonic()) > 0:
             yield min(sleep.next(), left)
         raise TimeoutError(f"{self} did not end within {seconds:g} s. Is a worker running?")
 
