@@ -86,6 +86,8 @@ def test_with_one_thread_a_sleep_or_a_read_is_interrupted(start_worker, ledger):
     assert "is stuck" not in worker.log
 
 
+# mysqlclient is interrupted between a query and the reading of its result, and stays out of step.
+@pytest.mark.only_on("postgres", "sqlite")
 def test_with_one_thread_a_task_can_still_query_after_its_query_timed_out(start_worker, ledger):
     task = blocked.using(timeout=1).enqueue("query")
     start_worker("--threads", 1)
