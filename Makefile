@@ -64,6 +64,7 @@ $(VENV)/.dev-installed: $(VENV)/.created pyproject.toml
 	@touch $@
 
 $(WINDOWS)/.installed: $(VENV)/.created pyproject.toml
+	rm -rf $(WINDOWS)
 	$(INSTALL) uv
 	CONDA_OVERRIDE_WIN=10 micromamba create --yes --quiet --prefix $(WINDOWS)/python \
 		--platform win-64 --channel conda-forge python=$(WINDOWS_PYTHON)
