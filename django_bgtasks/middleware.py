@@ -31,6 +31,8 @@ class Middleware:
 
     # Whether `unique` tasks differ when this captured different things, as two tenants' must.
     separates_unique = True
+    # A tracer captures as a call is stored, inside its `wrap_send`: see `django_bgtasks.tracing`.
+    is_tracer = False
 
     def capture(self) -> object:
         """Return a storable value to hand to `wrap`, or None. Runs where the task is enqueued."""
@@ -74,12 +76,22 @@ def installed() -> dict[str, Middleware]:
 conf.on_change(installed.cache_clear)
 
 
+def tracers() -> dict[str, Any]:
+    return {path: each for path, each in installed().items() if _is_tracer(each)}
+
+
+def _is_tracer(each: object) -> bool:
+    return getattr(each, "is_tracer", False)
+
+
 def capture() -> str | None:
     """Return the text to store of what the middleware captures, or None if there is nothing."""
     captured = {
         path: value
         for path, each in installed().items()
-        if hasattr(each, "capture") and (value := each.capture()) is not None
+        if hasattr(each, "capture")
+        and not _is_tracer(each)
+        and (value := each.capture()) is not None
     }
     return codec.encode(captured) if captured else None
 

@@ -12,6 +12,7 @@ from django_bgtasks.store.attempt import Problem, current_attempt
 
 if TYPE_CHECKING:
     from django_bgtasks.context.running import TaskContext
+    from django_bgtasks.tracing import Sending
 
 try:
     from opentelemetry import context, propagate, trace
@@ -22,12 +23,12 @@ except ImportError as error:
 
 
 class TracingMiddleware(Middleware):
-    """Runs each attempt in a span that links to the span that enqueued the task."""
+    """Makes a span of each enqueue, and of each attempt, which links to the former."""
 
     # A task may start days later, or enqueue itself for ever, so each attempt begins a trace.
     # A subclass that sets this makes the attempt a child of the enqueuing span as well.
     continues_trace = False
-    separates_unique = False
+    is_tracer = True
 
     def __init__(self) -> None:
         self.tracer = trace.get_tracer("django_bgtasks")
@@ -38,18 +39,34 @@ class TracingMiddleware(Middleware):
         return carrier or None
 
     @contextmanager
+    def wrap_send(self, sending: "Sending") -> Iterator[None]:
+        """Run an enqueue in a producer's span."""
+        name, attributes = _describe_send(sending)
+        with self.tracer.start_as_current_span(
+            name, kind=trace.SpanKind.PRODUCER, attributes=attributes
+        ) as span:
+            try:
+                yield
+            except Exception as error:
+                span.set_attribute("error.type", Problem.of(error).type)
+                raise
+            finally:
+                # Only now are the ids known, and the queues of a stream of calls.
+                name, attributes = _describe_send(sending)
+                span.update_name(name)
+                span.set_attributes(attributes)
+
+    @contextmanager
     def wrap(self, task: "TaskContext", captured: dict[str, str] | None) -> Iterator[None]:
         caller_context = propagate.extract(captured or {})
         origin = trace.get_current_span(caller_context).get_span_context()
         span = self.tracer.start_span(
-            f"process {task.name}",
+            f"process {task.queue_name}",
             context=caller_context if self.continues_trace else context.Context(),
             kind=trace.SpanKind.CONSUMER,
             links=[trace.Link(origin)] if origin.is_valid else [],
             attributes={
-                "messaging.system": "django_bgtasks",
-                "messaging.operation.name": "process",
-                "messaging.operation.type": "process",
+                **_operation("process"),
                 "messaging.destination.name": task.queue_name,
                 "messaging.message.id": str(task.id),
                 "bgtask.name": task.name,
@@ -66,6 +83,29 @@ class TracingMiddleware(Middleware):
         finally:
             context.detach(token)
             span.end()
+
+
+def _operation(name: str) -> dict[str, str | int]:
+    return {
+        "messaging.system": "django_bgtasks",
+        "messaging.operation.name": name,
+        "messaging.operation.type": name,
+    }
+
+
+def _describe_send(sending: "Sending") -> tuple[str, dict[str, str | int]]:
+    """Return a producer span's name and attributes. A batch has those that all its calls share."""
+    name, attributes = "send", _operation("send")
+    if len(sending.queue_names) == 1:
+        [queue_name] = sending.queue_names
+        name, attributes["messaging.destination.name"] = f"send {queue_name}", queue_name
+    if len(sending.names) == 1:
+        [attributes["bgtask.name"]] = sending.names
+    if sending.ids and sending.is_batch:
+        attributes["messaging.batch.message_count"] = len(sending.ids)
+    elif sending.ids:
+        attributes["messaging.message.id"] = str(sending.ids[0])
+    return name, attributes
 
 
 def _record_exception(span: trace.Span, error: BaseException) -> None:

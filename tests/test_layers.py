@@ -25,6 +25,7 @@ LAYERS = {
     "public names": "__init__",
     "processes": "worker",
     "task authors": "task context",
+    "tracers": "tracing",
     "status changes": "store",
     "rows": "models migrations",
     "databases": "db",

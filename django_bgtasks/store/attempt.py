@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 
-from django_bgtasks.exceptions import Interruption
+from django_bgtasks.exceptions import Interruption, Retry
 from django_bgtasks.store.calls import StoredOptions
 
 LONGEST_MESSAGE = 2_000
@@ -44,11 +44,13 @@ class Problem(msgspec.Struct, frozen=True):
     def of(cls, error: BaseException) -> "Problem":
         # This copes with an exception whose own `__str__` raises.
         summary = traceback.TracebackException.from_exception(error)
-        kind = type(error)
+        kind, message = type(error), str(summary)
+        if isinstance(error, Retry) and summary.__cause__ is not None:
+            message += f" Cause: {''.join(summary.__cause__.format_exception_only()).strip()}"
         is_familiar = kind.__module__ in ("builtins", "django_bgtasks.exceptions")
         return cls(
             storable(("" if is_familiar else f"{kind.__module__}.") + kind.__qualname__, 190)[:200],
-            storable(str(summary), LONGEST_MESSAGE),
+            storable(message, LONGEST_MESSAGE),
             storable("".join(summary.format()), LONGEST_TRACEBACK),
         )
 

@@ -5,7 +5,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from asgiref.sync import sync_to_async
 
-from django_bgtasks import registry, validators
+from django_bgtasks import registry, tracing, validators
 from django_bgtasks.options import DecoratorOptions
 from django_bgtasks.store.calls import Call
 from django_bgtasks.task import enqueuing, methods
@@ -55,7 +55,9 @@ def get_task(name: str) -> BackgroundTask[..., Any]:
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:
     """Store all of the prepared `calls` or none, streaming them. Return their ids in order."""
-    return enqueuing.enqueue_many(calls)
+    with tracing.send(calls, sending := tracing.Sending(is_batch=True)) as calls:
+        sending.ids = enqueuing.enqueue_many(calls)
+    return sending.ids
 
 
 async def aenqueue_many(calls: Iterable[Call] | AsyncIterable[Call]) -> list[int]:

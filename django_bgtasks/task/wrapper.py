@@ -8,6 +8,7 @@ from typing import (
     Any,
     Concatenate,
     Generic,
+    NoReturn,
     ParamSpec,
     Self,
     TypeVar,
@@ -18,7 +19,7 @@ from typing import (
 from asgiref.sync import markcoroutinefunction, sync_to_async
 from django.db.models import Model
 
-from django_bgtasks import codec, middleware, options
+from django_bgtasks import codec, middleware, options, tracing
 from django_bgtasks.conf import settings
 from django_bgtasks.exceptions import InvalidOption, Unstorable
 from django_bgtasks.store.attempt import current_attempt
@@ -39,6 +40,19 @@ M = TypeVar("M", bound=Model)
 _NO_DEFAULT = object()
 
 
+class _CeleryMethod:
+    """Stands for a method that a task lacks, to say what to call instead.
+
+    A `__getattr__` would do the same, but would slow down every attribute of the task.
+    """
+
+    def __init__(self, name: str, instead: str) -> None:
+        self._advice = f"A background task has no .{name}(). Call {instead} instead."
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(self._advice)
+
+
 class BackgroundTask(Generic[P, R]):
     """A function that can be called as usual, or enqueued for a worker."""
 
@@ -46,6 +60,14 @@ class BackgroundTask(Generic[P, R]):
     alters_data = True
     # Whether it is bound to an instance or a subclass, which its name alone does not identify.
     is_bound = False
+
+    if not TYPE_CHECKING:
+        delay = _CeleryMethod("delay", ".enqueue(*args, **kwargs)")
+        apply_async = _CeleryMethod("apply_async", ".using(**options).enqueue(*args, **kwargs)")
+
+    def __dir__(self) -> list[str]:
+        # A mock that has this task as its spec accepts every name that is listed here.
+        return [name for name in super().__dir__() if name not in ("delay", "apply_async")]
 
     def __init__(self, definition: Definition, using: Mapping[str, Any]) -> None:
         self.definition = definition
@@ -102,7 +124,14 @@ class BackgroundTask(Generic[P, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "Task":
         """Store a call, as part of the transaction that is open on the queue's database."""
-        return enqueuing.enqueue_one(self.prepare(*args, **kwargs))
+        call = self.prepare(*args, **kwargs)
+        if not tracing.may_be_on():
+            return enqueuing.enqueue_one(call)
+        sending = tracing.Sending(False, {self.name}, {call.options.queue_name})
+        with tracing.send([call], sending) as [call]:
+            task = enqueuing.enqueue_one(call)
+            sending.ids = [task.pk]
+        return task
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "Task":
         return await sync_to_async(self.enqueue)(*args, **kwargs)

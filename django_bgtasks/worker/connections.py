@@ -6,6 +6,7 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
+from django_bgtasks import tracing
 from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.dialect import network_timeout
@@ -51,6 +52,7 @@ def answers(db: BaseDatabaseWrapper) -> bool:
     """Return `db.is_usable()`, with the watchdog to end the wait."""
     pings.add(ping := Query(db, network_timeout() / 3))
     try:
-        return db.is_usable()
+        with tracing.untraced():
+            return db.is_usable()
     finally:
         pings.discard(ping)

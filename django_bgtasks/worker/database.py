@@ -8,6 +8,7 @@ from time import monotonic
 from django import db as django_db
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_bgtasks import tracing
 from django_bgtasks.conf import settings
 from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_alias
@@ -60,7 +61,8 @@ class DatabaseLoop(Loop):
         self.db = django_db.connections[queue_alias()] = self.open()
         self.db.execute_wrappers.append(self._on_query)
         try:
-            super().run()
+            with tracing.untraced():
+                super().run()
         finally:
             self.disconnect()
 

@@ -1,7 +1,6 @@
 """Listens for the notifications that other processes send through PostgreSQL."""
 
 import logging
-import multiprocessing
 from collections.abc import Callable
 from secrets import token_hex
 from time import monotonic
@@ -81,7 +80,7 @@ class Listener(DatabaseLoop):
         name = f"bgtasks listener {token_hex(8)}"
         self._connect_as(name)
         if not (settings.DIRECT_DATABASE or _session_was_started_as(name)):
-            if multiprocessing.parent_process() is None:
+            if notify.HOUSEKEEPING_CHANNEL in self.channels:  # Once for each worker.
                 logger.info(
                     "The database is behind a pooler, so this worker polls. "
                     "Set BGTASKS['DIRECT_DATABASE'] to have tasks start at once."

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
+from django_bgtasks import tracing
 from django_bgtasks.store.attempt import current_attempt
 
 if TYPE_CHECKING:
@@ -75,9 +76,16 @@ def _labels(name: str, task_id: int, attempt: int) -> dict[str, object]:
 def report_failures(failures: "Iterable[Failure]", tallies: "Tallies") -> None:
     """Log and count the final failures that the runner did not see, such as crashes."""
     for row, problem in failures:
-        logger.error(
-            "%s #%d failed on attempt %d: %s: %s",
-            *(row.name, row.id, row.attempts, problem.type, problem.message),
-            extra=_labels(row.name, row.id, row.attempts),
-        )
+        if logger.isEnabledFor(logging.ERROR):
+            message = "%s #%d failed on attempt %d: %s: %s"
+            values = row.name, row.id, row.attempts, problem.type, problem.message
+            record = logger.makeRecord(
+                logger.name, logging.ERROR, __file__, 0, message, values, None
+            )
+            vars(record).update(_labels(row.name, row.id, row.attempts), bgtask_error=problem.type)
+            # There is no exception, but formatters show this text as they would its traceback.
+            record.exc_text = problem.traceback.rstrip() or None
+            logger.handle(record)
+        if sentry := tracing.active_sentry():
+            sentry.report_problem(row.name, row.id, row.attempts, problem)
         tallies.count_failures([row])

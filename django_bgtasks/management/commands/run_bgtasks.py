@@ -8,7 +8,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 from django.db import OperationalError, connections
 
-from django_bgtasks import checks
+from django_bgtasks import checks, tracing
 from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.exceptions import InvalidOption
@@ -58,6 +58,7 @@ class Command(BaseCommand):
             except StartError as error:
                 raise CommandError(error) from None
 
+    @tracing.untraced()
     def _check_database(self, config: Config) -> None:
         db = queue_connection()
         if dialect_of(db).is_in_memory(db):

@@ -5,7 +5,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 
 from django.conf import settings as django_settings
 
-from django_bgtasks import codec, registry, signals
+from django_bgtasks import codec, registry, signals, tracing
 from django_bgtasks.conf import settings
 from django_bgtasks.context import context_of
 from django_bgtasks.db import errors
@@ -60,7 +60,14 @@ def of_result(attempt: Attempt, result: object) -> Outcome:
 
 
 def of_error(attempt: Attempt, error: BaseException) -> Outcome:
-    """Return the outcome of an attempt that raised `error`. Log it, and send its signal."""
+    """Return the outcome of an attempt that raised `error`. Log it, and announce it."""
+    outcome = decide(attempt, error)
+    announce(attempt, error, outcome)
+    return outcome
+
+
+def decide(attempt: Attempt, error: BaseException) -> Outcome:
+    """Return the outcome of an attempt that raised `error`, and log it."""
     error = attempt.reason_for(error)
     if isinstance(error, Snooze):
         message = "%s #%d snoozes for %g s"
@@ -75,6 +82,21 @@ def of_error(attempt: Attempt, error: BaseException) -> Outcome:
     if retry_or_fail(failures=attempt.failures, retries=allowed) is Verdict.RETRY:
         return _retry(attempt, error, problem)
     return _fail(attempt, error, problem)
+
+
+def announce(attempt: Attempt, error: BaseException, outcome: Outcome) -> None:
+    """Send the signal of a retry or a final failure, and tell Sentry of the latter."""
+    error, sender = attempt.reason_for(error), attempt.definition.task
+    if outcome.verdict is Verdict.RETRY:
+        task = context_of(attempt)
+        signals.task_retrying.send_robust(sender, task=task, error=error, delay=outcome.delay)
+    elif outcome.verdict is Verdict.FAILED and outcome.problem is not None:
+        # First, so that Sentry takes the line that `django.tasks` logs for a duplicate.
+        if sentry := tracing.active_sentry():
+            sentry.report_error(error)
+        if attempt.announcer is not None:
+            attempt.announcer.failed(error, outcome.problem)
+        signals.task_failed.send_robust(sender, task=context_of(attempt), error=error)
 
 
 def of_unknown(attempt: Attempt) -> Outcome:
@@ -108,8 +130,6 @@ def _retry(attempt: Attempt, error: BaseException, problem: Problem) -> Outcome:
     if delay is None:
         delay = retry_delay(attempt)
     _log_failure(logging.WARNING, attempt, error, problem, f", and runs again in {delay:.3g} s")
-    sender, task = attempt.definition.task, context_of(attempt)
-    signals.task_retrying.send_robust(sender, task=task, error=error, delay=delay)
     return Outcome(Verdict.RETRY, problem=problem, delay=delay)
 
 
@@ -117,9 +137,6 @@ def _fail(attempt: Attempt, error: BaseException, problem: Problem) -> Outcome:
     # An error tracker must see each failure once.
     is_logged_elsewhere = attempt.announcer is not None and attempt.announcer.logs_failure
     _log_failure(logging.WARNING if is_logged_elsewhere else logging.ERROR, attempt, error, problem)
-    if attempt.announcer is not None:
-        attempt.announcer.failed(error, problem)
-    signals.task_failed.send_robust(attempt.definition.task, task=context_of(attempt), error=error)
     return Outcome(Verdict.FAILED, problem=problem)
 
 
@@ -130,7 +147,8 @@ def _log_failure(
         level,
         "%s #%d failed on attempt %d%s: %s: %s",
         *(attempt.name, attempt.id, attempt.number, sequel, problem.type, problem.message),
-        exc_info=None if isinstance(error, Fail | Retry) else error,
+        exc_info=None if isinstance(error, Fail | Retry) and error.__cause__ is None else error,
+        extra={"bgtask_error": problem.type},
     )
 
 

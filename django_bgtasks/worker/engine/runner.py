@@ -1,6 +1,6 @@
 """Runs one attempt, and leaves its outcome on the attempt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from time import monotonic
@@ -8,11 +8,11 @@ from time import monotonic
 from asgiref.sync import sync_to_async
 from django.db.transaction import TransactionManagementError
 
-from django_bgtasks import middleware
+from django_bgtasks import middleware, tracing
 from django_bgtasks.codec import decode_call, needs_database
 from django_bgtasks.context import context_of
 from django_bgtasks.signals import task_started, task_succeeded
-from django_bgtasks.store.attempt import HANDED_BACK, Attempt, current_attempt
+from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Outcome, current_attempt
 from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.engine import atomic, event_loops, force, outcomes
@@ -32,8 +32,24 @@ class Runner:
         logs.label_records()
         self._has_middleware = bool(middleware.installed())
         self._success_level = outcomes.success_level()
+        # What was logged inside an attempt's middleware, which may yet raise something else.
+        self._logged: dict[Attempt, tuple[BaseException, Outcome]] = {}
+        # Chosen once, so that a project without Sentry pays nothing for each attempt.
+        self.run, self.arun = self._run, self._arun
+        if tracing.is_sentry_imported():
+            if sentry := tracing.active_sentry():
+                sentry.keep_project_scope()
+            self.run, self.arun = self._run_traced, self._arun_traced
 
-    def run(self, attempt: Attempt, tidy: Callable[[], None]) -> BaseException | None:
+    def _run_traced(self, attempt: Attempt, tidy: Callable[[], None]) -> BaseException | None:
+        with tracing.wrap(attempt):
+            return self._run(attempt, tidy)
+
+    async def _arun_traced(self, attempt: Attempt) -> BaseException | None:
+        with tracing.wrap(attempt):
+            return await self._arun(attempt)
+
+    def _run(self, attempt: Attempt, tidy: Callable[[], None]) -> BaseException | None:
         """Run a sync task. `tidy` cleans up the thread's connections before receivers use them."""
         current_attempt.set(attempt)
         call = _call_atomically if attempt.definition.is_atomic else _call
@@ -41,9 +57,13 @@ class Runner:
         try:
             if self._has_middleware or task_started.receivers:
                 with ExitStack() as stack:
-                    middleware.enter_all(stack, context_of(attempt), _captured(attempt))
-                    _announce_start(attempt)
-                    result = call(attempt)
+                    try:
+                        middleware.enter_all(stack, context_of(attempt), _captured(attempt))
+                        _announce_start(attempt)
+                        result = call(attempt)
+                    except BaseException as error:
+                        self._log_in_middleware(attempt, error)
+                        raise
             else:
                 result = call(attempt)
             tidy()
@@ -54,17 +74,21 @@ class Runner:
         self._succeed(attempt, monotonic() - began, result)
         return None
 
-    async def arun(self, attempt: Attempt) -> BaseException | None:
+    async def _arun(self, attempt: Attempt) -> BaseException | None:
         """Run an async task. Whatever may use the ORM runs on a thread, off the event loop."""
         current_attempt.set(attempt)
         began = monotonic()
         try:
             if self._has_middleware or task_started.receivers:
                 async with AsyncExitStack() as stack:
-                    await middleware.aenter_all(stack, context_of(attempt), _captured(attempt))
-                    if task_started.receivers:
-                        await sync_to_async(_announce_start)(attempt)
-                    result = await _acall(attempt)
+                    try:
+                        await middleware.aenter_all(stack, context_of(attempt), _captured(attempt))
+                        if task_started.receivers:
+                            await sync_to_async(_announce_start)(attempt)
+                        result = await _acall(attempt)
+                    except BaseException as error:
+                        await sync_to_async(self._log_in_middleware)(attempt, error)
+                        raise
             else:
                 result = await _acall(attempt)
         except BaseException as error:
@@ -94,8 +118,17 @@ class Runner:
         if attempt.announcer is not None:
             attempt.announcer.succeeded(result)
 
+    def _log_in_middleware(self, attempt: Attempt, error: BaseException) -> None:
+        """Log a failure while the middleware's request id or tenant is still set."""
+        if self._has_middleware and not (
+            attempt.is_recorded or isinstance(error, atomic.NeverBegan)
+        ):
+            logs.enable()
+            self._logged[attempt] = error, outcomes.decide(attempt, error)
+
     def _fail(self, attempt: Attempt, duration: float, error: BaseException) -> BaseException:
         attempt.duration = duration
+        logged = self._logged.pop(attempt, None)
         # The task may have configured logging again, if only by importing the project's wsgi.py.
         logs.enable()
         if attempt.before_end is not None:
@@ -108,6 +141,9 @@ class Runner:
         elif attempt.is_recorded:
             message = "%s #%d committed, but code that ran after the commit failed."
             logger.error(message, attempt.name, attempt.id, exc_info=error)
+        elif logged is not None and logged[0] is error:
+            attempt.outcome = logged[1]
+            outcomes.announce(attempt, *logged)
         else:
             attempt.outcome = outcomes.of_error(attempt, error)
         return error
@@ -134,8 +170,11 @@ _call_atomically = partial(atomic.call, _call)
 
 
 async def _acall(attempt: Attempt) -> object:
+    args: Sequence[object]
     if needs_database(attempt.payload):
-        args, kwargs = await sync_to_async(decode_call)(attempt.payload)
+        # Through the context, so that its `args` and `kwargs` need no query on the event loop.
+        task = context_of(attempt)
+        args, kwargs = await sync_to_async(lambda: (task.args, task.kwargs))()
     else:
         args, kwargs = decode_call(attempt.payload)
     if attempt.terms is not None and StoredOptions.decode(attempt.terms).has_checkpoint:

@@ -1,0 +1,1 @@
+"""A project with the database instrumentations of OpenTelemetry, which prints its spans."""
