@@ -10,7 +10,6 @@ import fcntl
 import gc
 import importlib
 import json
-import multiprocessing.util
 import os
 import runpy
 import signal
@@ -30,10 +29,10 @@ IMPORTS = [
     "django.db.migrations.executor",
     "django_bgtasks.worker.pollers",
     "django_bgtasks.worker.supervisor.child",
-    "multiprocessing.popen_spawn_posix",
+    "django_bgtasks.worker.supervisor.launcher",
     "psutil",
 ]
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_CHILD_SUBREAPER, PR_GET_CHILD_SUBREAPER = 36, 37
 
 
 class Template:
@@ -46,17 +45,18 @@ class Template:
     def fork(self, arguments, files, env, *, new_session=False):
         """Run `python *arguments`, with `files[n]` as its descriptor `n`. Return its pid."""
         request = json.dumps([arguments, list(files), dict(env), new_session])
-        prctl = ctypes.CDLL(None).prctl
+        prctl, was_adopting = ctypes.CDLL(None).prctl, ctypes.c_int()
         with self._asking:
             # The fork is made an orphan, which this process then adopts.
+            prctl(PR_GET_CHILD_SUBREAPER, ctypes.byref(was_adopting), 0, 0, 0)
             prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
             socket.send_fds(self.link, [request.encode()], files.values())
             pid = max(int(self.link.recv(16)) for _ in range(2))
-            prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+            prctl(PR_SET_CHILD_SUBREAPER, was_adopting, 0, 0, 0)
         return pid
 
     def popen(self, command, **options):
-        """As `subprocess.Popen`, for `python -m` with all three streams redirected."""
+        """As `subprocess.Popen`, for a Python that leads a session of its own."""
         return Forked(self, command, **options)
 
 
@@ -66,9 +66,10 @@ class Forked(subprocess.Popen):
         super().__init__(command, **options)
 
     def _execute_child(self, command, *settings):
-        env, pipes = settings[5], settings[9:15]
+        passed, env, pipes = settings[3], settings[5], settings[9:15]
         stdin, _, _, stdout, _, stderr = pipes
-        files = dict(enumerate([stdin, stdout, stderr]))
+        files = {n: file for n, file in enumerate([stdin, stdout, stderr]) if file != -1}
+        files |= {file: file for file in passed}
         self.pid = self.template.fork(command[1:], files, env, new_session=True)
         self._child_created = True
         self._close_pipe_fds(*pipes)
@@ -125,18 +126,6 @@ def renumber(files, numbers):
         os.close(file)
 
 
-def spawn_from(template):
-    """Have the template make the processes that `multiprocessing` would start afresh."""
-    spawn = multiprocessing.util.spawnv_passfds
-
-    def fork_or_spawn(python, command, files):
-        if command[-1] != "--multiprocessing-fork":
-            return spawn(python, command, files)
-        return template.fork(command[-3:], {file: file for file in files}, os.environ)
-
-    multiprocessing.util.spawnv_passfds = fork_or_spawn
-
-
 def main(link, *imports):
     for module in (*IMPORTS, *imports):
         importlib.import_module(module)
@@ -149,14 +138,16 @@ def main(link, *imports):
     if os.fork():
         rename("python")
         theirs.close()
-        spawn_from(Template(ours))
+        launcher = sys.modules["django_bgtasks.worker.supervisor.launcher"]
+        launcher.Popen = Template(ours).popen
         sys.argv[1:] = arguments
+        sys.orig_argv[1:] = ["-m", module, *arguments]
         runpy.run_module(module, run_name="__main__", alter_sys=True)
     else:
         ours.close()
-        _c, code, flag = serve(theirs)
-        sys.argv = ["-c", flag]
-        exec(code, {})
+        arguments = serve(theirs)
+        sys.argv = arguments[arguments.index("-P") + 1 :]
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from signal import SIGKILL, SIGSTOP, SIGTERM
 
 import psutil
 
-from tests.forking import NAME as TEMPLATE
+from django_bgtasks.worker.supervisor import template
+from tests import forking
 from tests.waiting import DEADLINE, wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -76,12 +77,12 @@ class Process:
         return []
 
     def children(self):
-        """Return the living direct children, oldest first, less the helpers that start them."""
+        """Return the living direct children, oldest first, less any template."""
         found = []
         for process in self.descendants():
             with suppress(psutil.NoSuchProcess):
-                is_helper = "resource_tracker" in " ".join(process.cmdline())
-                if process.ppid() == self.pid and not is_helper and process.name() != TEMPLATE:
+                is_template = process.name() in (template.NAME, forking.NAME)
+                if process.ppid() == self.pid and not is_template:
                     found.append((process.create_time(), process.pid, process))
         return [process for *_, process in sorted(found)]
 

@@ -20,7 +20,7 @@ class EmbeddedEngine:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._shared = SharedState(config.threads + config.async_tasks, shared=False)
+        self._shared = SharedState(config.threads + config.async_tasks)
         self._maintenance = maintenance = Maintenance(
             config, self._on_lost, on_registered=lambda: self._engine.hint(notify.ANY_QUEUE)
         )

@@ -3,12 +3,14 @@
 import atexit
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
 from asgiref.sync import sync_to_async
+from django.core.exceptions import ImproperlyConfigured
 
 from django_bgtasks.worker import logs
 
@@ -81,6 +83,7 @@ class Hosted:
         with self._starting:
             if self.is_running:
                 raise RuntimeError(f"{self!r} is already running.")
+            refuse_green_threads()
             self._prepare()
             logs.enable()
             self._ended, self._pid = threading.Event(), os.getpid()
@@ -91,6 +94,17 @@ class Hosted:
         finally:
             atexit.unregister(self.stop)
             self._ended.set()
+
+
+def refuse_green_threads() -> None:
+    """Raise if gevent has replaced threads. One busy task would then stop the whole process."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading"):
+        raise ImproperlyConfigured(
+            "A worker needs real threads, but gevent has patched this process. Run "
+            "`manage.py run_bgtasks` as a process of its own, and skip the patch there: "
+            '`if "run_bgtasks" not in sys.argv: monkey.patch_all()`.'
+        )
 
 
 @contextmanager

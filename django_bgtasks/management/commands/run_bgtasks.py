@@ -1,10 +1,13 @@
 """Defines the `run_bgtasks` command, which starts a worker."""
 
+import os
+import sys
 from argparse import ArgumentParser
 from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 from django.db import OperationalError, connections
 
@@ -16,6 +19,8 @@ from django_bgtasks.management.database import missing_migrations
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.connections import open_private
+from django_bgtasks.worker.hosting import refuse_green_threads
+from django_bgtasks.worker.supervisor import bootstrap, child, entry_point, launcher
 from django_bgtasks.worker.supervisor.pidfile import pidfile
 from django_bgtasks.worker.supervisor.supervisor import StartError, Supervisor
 
@@ -26,6 +31,8 @@ class Command(BaseCommand):
     help = "Runs background tasks until SIGTERM or SIGINT. Set defaults for flags in BGTASKS."
     # The full checks would import the project's views, and with them its task code.
     requires_system_checks = [checks.TAG]
+    # What it was called on the command line. None after `call_command()`.
+    _name: str | None = None
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
@@ -42,17 +49,27 @@ class Command(BaseCommand):
         add("--logfile", metavar="FILE", help="Append the log to this file.")
         add("--reload", action="store_const", const=True, help="Restart when the code changes.")
 
+    def run_from_argv(self, argv: list[str]) -> None:
+        if given := os.environ.pop(bootstrap.VARIABLE, None):
+            child.main(given)
+            # What `manage.py` does after a command is for the supervisor to do.
+            sys.exit()
+        self._name = argv[1]
+        super().run_from_argv(argv)
+
     def handle(self, *args: str, **options: Any) -> None:
         with ExitStack() as stack:
             try:
+                refuse_green_threads()
                 flags = {field.name: options[field.name] for field in fields(Config)}
                 config = Config.of("run_bgtasks", **flags)
                 logs.configure(config.logfile, options["verbosity"])
                 if config.pidfile is not None:
                     stack.enter_context(pidfile(config.pidfile))
-            except (InvalidOption, OSError) as error:
+            except (ImproperlyConfigured, InvalidOption, OSError) as error:
                 raise CommandError(error) from None
             self._check_database(config)
+            stack.enter_context(launcher.launching(entry_point.find(self._name)))
             try:
                 Supervisor(config, options["verbosity"]).run()
             except StartError as error:

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Iterator
-from multiprocessing.sharedctypes import RawArray
 from time import monotonic
 
 # Well above the number of ended tasks, locked ones included, at which a process stops claiming.
@@ -36,19 +35,19 @@ class Deadline(ctypes.Structure):
 class SharedState:
     """The state that a process writes for its supervisor to read.
 
-    Shared memory can be read while a task holds the GIL, and after the process has crashed.
+    The launcher moves its arrays to shared memory, which can be read while a task holds the GIL,
+    and after the process has crashed.
     """
 
-    def __init__(self, slots: int, *, shared: bool) -> None:
-        array = RawArray if shared else lambda kind, length: (kind * length)()
+    def __init__(self, slots: int) -> None:
         # One for each thread, and then one for each async task that may run.
-        self.deadlines: ctypes.Array[Deadline] = array(Deadline, slots)
+        self.deadlines: ctypes.Array[Deadline] = (Deadline * slots)()
         # The ids of the tasks that have begun and are not yet recorded. Unused cells are 0.
-        self.begun_ids = array(ctypes.c_int64, slots + _MOST_UNRECORDED)
+        self.begun_ids = (ctypes.c_int64 * (slots + _MOST_UNRECORDED))()
         # The tokens of the latest claims that reached the process.
-        self.received_tokens = array(ctypes.c_int64, _CLAIMS_REMEMBERED)
+        self.received_tokens = (ctypes.c_int64 * _CLAIMS_REMEMBERED)()
         self._claims_received = 0
-        self._is_stalled = array(ctypes.c_bool, 1)
+        self._is_stalled = (ctypes.c_bool * 1)()
 
     @property
     def is_stalled(self) -> bool:

@@ -1,7 +1,8 @@
-"""Starts a child process. It is imported before Django is set up, so it imports no model."""
+"""Turns a process that has set Django up into a child. Importing this imports no model."""
 
 import gc
-import multiprocessing
+import io
+import json
 import os
 import signal
 import sys
@@ -9,33 +10,45 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
-import django
+from django.db import connections
 from django.utils import autoreload
 
 from django_bgtasks import registry
 from django_bgtasks.worker import logs
+from django_bgtasks.worker.engine.shared_state import SharedState
+from django_bgtasks.worker.hosting import refuse_green_threads
+from django_bgtasks.worker.supervisor import handles, template
 from django_bgtasks.worker.supervisor.messages import ChildSpec
 
+# In a process that a task has forked, the driver's connections that belong to its parent.
+_inherited: list[object] = []
 
-def main(spec: ChildSpec, pipe: Connection) -> None:
-    _tie_life_to_supervisor()
-    # Until there is an engine nothing is held, so a signal may simply end the process.
-    _handle_signals(signal.SIG_DFL)
-    try:
-        autoreload.check_errors(_load_project)(spec)
-    except Exception:
-        if spec.config.reload and not spec.config.burst:
-            traceback.print_exc()
-            _await_code_change()
-            sys.exit(1)
-        raise
 
+def main(from_launcher: str) -> None:
+    """Load the tasks, leave a template behind if asked to, and run the engine until it ends."""
     # This imports the models, so not before Django is set up.
     from django_bgtasks.worker.supervisor.child_engine import ChildEngine
 
-    # What is loaded by now lives for good, so the collector need not walk it again and again.
+    given = json.loads(from_launcher)
+    # Until there is an engine nothing is held, so a signal may simply end the process.
+    _handle_signals(signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    logs.configure(*given["logging"])
+    registry.discover()
+    refuse_green_threads()
+    # What is loaded by now lives for good. If the collector walked it, forks would not share it.
     gc.freeze()
+    ours = handles.Handles(*given["handles"])
+    if given["link"] is not None:
+        ours = template.leave_behind(given["link"], ours)
+
+    pipe, memory = handles.open_inherited(ours)
+    spec = _receive_spec(pipe, memory)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=_after_fork_in_task)
     engine = ChildEngine(spec, pipe)
     # A service manager may signal every process, not just the supervisor.
     _handle_signals(lambda *args: engine.drain())
@@ -44,32 +57,47 @@ def main(spec: ChildSpec, pipe: Connection) -> None:
     engine.run()
 
 
-def _load_project(spec: ChildSpec) -> None:
-    django.setup()
-    logs.configure(spec.config.logfile, spec.verbosity)
-    registry.discover()
+def await_fix(error: Exception) -> NoReturn:
+    """Show why the project did not load, and exit once its code has changed."""
+    traceback.print_exception(error)
+
+    # This adds the broken file, which is not among the modules, to those that are watched.
+    @autoreload.check_errors
+    def fail() -> None:
+        raise error
+
+    with suppress(Exception):
+        fail()
+    _await_code_change()
+    sys.exit(1)
+
+
+def _receive_spec(pipe: Connection, memory: int) -> ChildSpec:
+    try:
+        fields = pipe.recv()
+    except (EOFError, OSError):
+        # The supervisor has died, or has given up on this process.
+        os._exit(1)
+    shared = SharedState(fields["config"].threads + fields["config"].async_tasks)
+    handles.share(shared, memory)
+    os.close(memory)
+    return ChildSpec(**fields | {"shared": shared})
+
+
+def _after_fork_in_task() -> None:
+    """Give a process that a task forks, as for a pool, none of what the worker has set up."""
+    # `multiprocessing.Pool` expects it to die of SIGTERM.
+    _handle_signals(signal.SIG_DFL)
+    for db in connections.all(initialized_only=True):
+        # Closing the connection, or dropping it, would end the session for the parent too.
+        _inherited.append(db.connection)
+        db.connection, db.in_atomic_block = None, False
+        db.settings_dict["OPTIONS"].pop("pool", None)
 
 
 def _handle_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, handler)
-
-
-def _tie_life_to_supervisor() -> None:
-    """Lead a process group, so that the programs that tasks start can be ended with this one."""
-    if sys.platform == "win32":
-        return
-    os.setsid()
-    # A process that a task forks must die of SIGTERM, as `multiprocessing.Pool` expects.
-    os.register_at_fork(after_in_child=lambda: _handle_signals(signal.SIG_DFL))
-    if sys.platform == "linux" and (supervisor := multiprocessing.parent_process()):
-        import fcntl
-
-        # The kernel kills the group when the supervisor's end of this pipe closes. Unlike a
-        # thread that waits for that, it needs no GIL.
-        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _await_code_change() -> None:

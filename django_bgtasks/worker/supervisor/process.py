@@ -52,7 +52,6 @@ class ChildProcess:
         # Where its tasks were stuck, by task id.
         self.tracebacks: dict[int, str] = {}
         self._process, self.pipe = launcher.start(spec)
-        assert self._process.pid is not None
         self.pid, self.sentinel = self._process.pid, self._process.sentinel
         if sys.platform != "win32":
             # A child that cannot read, being frozen or without the GIL, must not hold anyone up.

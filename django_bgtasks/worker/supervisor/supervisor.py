@@ -14,7 +14,7 @@ from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.engine.shared_state import Deadline, SharedState
 from django_bgtasks.worker.listener import Listener
 from django_bgtasks.worker.loop import SocketSleeper
-from django_bgtasks.worker.supervisor import messages
+from django_bgtasks.worker.supervisor import launcher, messages
 from django_bgtasks.worker.supervisor.heartbeat import new_worker_id
 from django_bgtasks.worker.supervisor.maintenance import Maintenance
 from django_bgtasks.worker.supervisor.process import ChildProcess, UndeliveredTasks
@@ -91,7 +91,7 @@ class Supervisor:
                 child.send(messages.Hint(topic))
         starts = {n: at for n, at in self._pending_starts.items() if self._may_start(n)}
         for number, start_at in starts.items():
-            if monotonic() >= start_at:
+            if monotonic() >= start_at and not launcher.is_loading():
                 del self._pending_starts[number]
                 self._start(number=number)
         if not self.children and not self._pending_starts:
@@ -111,7 +111,7 @@ class Supervisor:
         missed: tuple[Deadline, ...] = (),
     ) -> None:
         config, worker_id = self.config, new_worker_id()
-        shared = SharedState(config.threads + config.async_tasks, shared=True)
+        shared = SharedState(config.threads + config.async_tasks)
         spec = messages.ChildSpec(
             config, self.verbosity, worker_id, shared, number, suspect, missed
         )

@@ -55,7 +55,7 @@ def web_server(tmp_path):
 
 
 @once
-def test_one_thread_is_the_main_thread_of_a_process_that_was_not_forked(
+def test_one_thread_is_the_main_thread_of_a_process_that_is_no_fork_of_the_supervisor(
     start_worker, tmp_path, web_server
 ):
     (tmp_path / "forking.py").write_text(LIKE_A_PROJECT_THAT_FORKS)
@@ -66,7 +66,7 @@ def test_one_thread_is_the_main_thread_of_a_process_that_was_not_forked(
 
     is_main_thread, command_line = ended(task).result
     assert is_main_thread
-    assert "multiprocessing.spawn" in " ".join(command_line)
+    assert "bootstrap.py" in " ".join(command_line)
     assert ended(request).result == 200
 
 
