@@ -86,7 +86,7 @@ class Sentry:
             yield
 
     def flush(self, **kwargs: object) -> None:
-        """Send what is waiting. A child process ends without running Sentry's `atexit` hook."""
+        """Send what is waiting, as a process that is slow to exit is killed before `atexit`."""
         _sdk.flush()
 
     @contextmanager

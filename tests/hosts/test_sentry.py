@@ -74,6 +74,7 @@ def work(start_worker, env):
     worker = start_worker("--processes", 1, "--threads", 1, env=env)
     wait_until(lambda: not Task.objects.filter(finished_at=None).exists())
     assert worker.stop() == 0, worker.log
+    return worker.log
 
 
 @pytest.mark.parametrize("options", [{}, STREAMING] if STREAMING else [{}], ids=str)
@@ -118,8 +119,10 @@ def test_a_crash_and_a_killed_timeout_are_one_event_each(sentry, manage, start_w
     )
     manage("shell", "--command", code, env=env).check_returncode()
 
-    work(start_worker, env)
+    log = work(start_worker, env)
 
+    assert ", in hang\n" in log
+    assert ", in hang" in str([each["extra"].get("traceback") for each in sentry.of("event")])
     assert sorted(
         (each["transaction"], each["exception"]["values"][-1]["type"])
         for each in sentry.of("event")
