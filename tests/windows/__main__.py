@@ -85,8 +85,8 @@ def main(folder):
     try:
         for passed in check(worker, ledger, log):
             print(f"ok: {passed}", flush=True)
-        # The only one is that of the broken sleep.
-        assert log.read_text().count("Traceback") == 1
+        # Only the two timeouts log one.
+        assert log.read_text().count("Traceback") == 2
     except BaseException:
         print(log.read_text())
         raise
