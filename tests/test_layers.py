@@ -136,8 +136,6 @@ def test_the_top_level_stays_small():
     "module", ["exceptions", "middleware", "otel", "prometheus", "signals", "testing", "backend"]
 )
 def test_public_names_can_be_imported_before_the_apps_are_loaded(module):
-    if module == "backend" and django.VERSION < (6,):
-        pytest.skip("`django.tasks` needs Django 6.")
     code = f"from {PACKAGE} import *; import {PACKAGE}.{module}; current_task()"
 
     subprocess.run([sys.executable, "-c", code], check=True)
