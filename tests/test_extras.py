@@ -31,6 +31,10 @@ def test_the_checks_name_it_too(without_extras, settings):
 
 
 @pytest.mark.skipif(django.VERSION >= (6,), reason="This Django has django.tasks")
-def test_the_backend_names_the_django_that_it_needs():
-    with pytest.raises(ImproperlyConfigured, match=r"needs Django 6\.0 or later"):
+def test_the_backend_names_the_backport_that_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "django_tasks", None)
+    for name in ("backend", "backend.contract", "backend.declarations", "backend.framework"):
+        monkeypatch.delitem(sys.modules, f"django_bgtasks.{name}", raising=False)
+
+    with pytest.raises(ImproperlyConfigured, match=r"needs django-tasks 0\.12"):
         import_module("django_bgtasks.backend")

@@ -7,7 +7,6 @@ from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
-import django
 import pytest
 
 from tests.processes import ROOT

@@ -178,6 +178,10 @@ class Dialect:
     def cancel_query(self, db: BaseDatabaseWrapper) -> None:
         """Stop the query that another thread is running on `db`. This may block, or raise."""
 
+    def is_in_transaction(self, db: BaseDatabaseWrapper) -> bool:
+        """Return whether the driver knows of an open transaction, as after a raw BEGIN."""
+        return False
+
     def end_session(self, db: BaseDatabaseWrapper) -> None:
         """End the session ahead of `db.close()`, where a pool would otherwise pass it on."""
 

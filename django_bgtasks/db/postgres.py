@@ -47,6 +47,8 @@ USE_INDEXES = set_local({"enable_seqscan": "off", "enable_bitmapscan": "off", "j
 _FOR_A_WORKER = "; ".join([READ_COMMITTED, *USE_INDEXES])
 # A key in the settings of a worker's private connection: what its transactions begin with.
 _ON_BEGIN = "BGTASKS_ON_BEGIN"
+# libpq's PQTRANS_INTRANS and PQTRANS_INERROR, which psycopg 2 and 3 both pass on.
+_IN_TRANSACTION = (2, 3)
 
 _STORAGE = (
     # A claim adds a second entry for each row. With room for it, draining takes a sixth less work.
@@ -171,6 +173,9 @@ class Postgres(Dialect):
         # A database other than the queue's may use psycopg2, which has only `cancel()`.
         if (connection := db.connection) is not None:
             getattr(connection, "cancel_safe", connection.cancel)()
+
+    def is_in_transaction(self, db: BaseDatabaseWrapper) -> bool:
+        return db.connection.info.transaction_status in _IN_TRANSACTION
 
     def end_session(self, db: BaseDatabaseWrapper) -> None:
         if db.connection is not None:

@@ -89,6 +89,9 @@ class SQLite(Dialect):
         if (connection := db.connection) is not None:
             connection.interrupt()
 
+    def is_in_transaction(self, db: BaseDatabaseWrapper) -> bool:
+        return bool(db.connection.in_transaction)
+
     def poll_for_locks(self, db: BaseDatabaseWrapper) -> None:
         # The lock goes to whoever asks next, and those who have waited long ask ten times a
         # second. Asking more often puts this connection ahead of any number of them.
@@ -113,6 +116,17 @@ def set_transaction_mode(db: BaseDatabaseWrapper, mode: str | None) -> None:
     """Change the mode in which a connected `db` begins its transactions."""
     # The attribute is undocumented, but Django reads the option only before it connects.
     vars(db)["transaction_mode"] = mode
+    # Sentry calls this method at every query, and Django's puts the attribute back as it reads.
+    vars(db).setdefault("get_connection_params", partial(_read_options, db))
+
+
+def _read_options(db: BaseDatabaseWrapper) -> dict[str, object]:
+    """Do what `get_connection_params` does, but leave an open connection's mode as it is."""
+    mode = transaction_mode(db)
+    params = type(db).get_connection_params(db)
+    if db.connection is not None:
+        set_transaction_mode(db, mode)
+    return params
 
 
 class _FairWriter:

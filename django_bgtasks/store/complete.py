@@ -48,7 +48,7 @@ class Report(NamedTuple):
     locked: list[Attempt]
     # The claim no longer holds, so nothing was written.
     lost: list[Attempt]
-    # The failures that the runner did not foresee, such as a crash, and so has not logged.
+    # The final failures that the runner has not logged, such as a third crash.
     new_failures: list[Failure]
 
 
@@ -62,7 +62,7 @@ def record(attempts: Sequence[Attempt], *, wait: bool = False) -> Report:
         # Nothing was skipped. Reading the rows again could give the caller's old snapshot.
         return Report([], _write(attempts, failures, wait), list(failures.values()))
     try:
-        locked, lost = _find_out_why(_write(attempts, failures, wait), failures)
+        locked, lost = _locked_and_lost(_write(attempts, failures, wait), failures)
     except Exception:
         for attempt in attempts:
             _in_doubt[attempt] = failures.get(attempt) or _in_doubt.get(attempt)
@@ -201,7 +201,7 @@ def _write_plain_successes(attempts: Sequence[Attempt], wait: bool) -> Sequence[
     return [attempt for attempt in attempts if (attempt.id, attempt.claim.token) not in written]
 
 
-def _find_out_why(
+def _locked_and_lost(
     unwritten: list[Attempt], failures: dict[Attempt, Failure]
 ) -> tuple[list[Attempt], list[Attempt]]:
     """Return the locked attempts and the lost ones. The rest were written by an earlier call."""

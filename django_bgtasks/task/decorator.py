@@ -42,7 +42,7 @@ def background_task(function: Any = None, /, **given: Any) -> Any:
     else:
         definition.check_schedule()
         definition.task = BackgroundTask(definition, {})
-        definition.deferred = definition.check_on_top
+        definition.deferred = definition.check_is_outermost
     registry.register(definition)
     return definition.task
 

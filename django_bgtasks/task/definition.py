@@ -92,7 +92,7 @@ class Definition:
         self.is_signature_certain = self.signature is self.accepted
         self.defaults = {name: each.default for name, each in self.signature.parameters.items()}
         # Calls known to fit: a count of positional arguments, or that and the keywords.
-        self.fitting_shapes: set[object] = set()
+        self.checked_call_shapes: set[object] = set()
         self.check_options(self.declared)
 
     @cached_property
@@ -189,7 +189,7 @@ class Definition:
                 "waiting would not wait for these tasks. Pass unique=False.",
             )
 
-    def check_on_top(self) -> None:
+    def check_is_outermost(self) -> None:
         """Refuse a decorator above `@background_task`, once the module holds what that made."""
         value = callables.globals_of(self.module).get(self.qualname)
         callables.refuse_if_wrapped(self.task, value, self.path)
@@ -245,7 +245,7 @@ class Definition:
     def check_call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         """Raise `TypeError` if the arguments do not fit the function."""
         shape = (len(args), *kwargs) if kwargs else len(args)
-        if shape not in self.fitting_shapes:
+        if shape not in self.checked_call_shapes:
             try:
                 self.arguments(args, kwargs)
             except TypeError as error:
@@ -254,8 +254,8 @@ class Definition:
                         fix = f"Options go before the call: .using({name}=...).enqueue(...)."
                         raise TypeError(f"{error}. {fix}") from None
                 raise
-            if len(self.fitting_shapes) < _MOST_SHAPES:
-                self.fitting_shapes.add(shape)
+            if len(self.checked_call_shapes) < _MOST_SHAPES:
+                self.checked_call_shapes.add(shape)
 
     def parameter_name(self, argument: int | str) -> str:
         """Return the name of the parameter that a position or a keyword reaches."""

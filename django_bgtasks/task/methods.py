@@ -68,7 +68,7 @@ class PendingMethod(_Task):
     def _find_class(self) -> None:
         """Search for the class, as a decorator above this one does not pass `__set_name__` on."""
         definition, class_name = self.definition, _class_name(self.definition)
-        definition.check_on_top()
+        definition.check_is_outermost()
         classes = [cls for cls in _descendants(object) if class_name in (None, cls.__name__)]
         # `dataclass(slots=True)` makes a class twice, and the later one counts.
         for cls in reversed(classes):

@@ -142,7 +142,7 @@ class BackgroundTask(Generic[P, R]):
         cached = self._cached
         if cached is None or cached[0] is not definition.resolved:
             cached = self._cached = self._resolve()
-        if kwargs or len(args) not in definition.fitting_shapes:
+        if kwargs or len(args) not in definition.checked_call_shapes:
             definition.check_call(args, kwargs)
         enqueue_options = cached[1]
         if settings.MIDDLEWARE:

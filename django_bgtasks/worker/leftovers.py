@@ -18,9 +18,11 @@ from django.utils.functional import cached_property
 Attributes = dict[str, object]
 
 # A statement that begins any other way may change the session: SET, CREATE, LISTEN, PRAGMA, CALL.
+# So may a plain BEGIN, as MySQL's drivers do not tell whether it was left open.
 _ORDINARY = re.compile(
     r"""[\s(]*(?:$|select|insert|update|delete|with|merge|replace|values|show|explain|execute
-    |savepoint|release|rollback|begin|commit|notify|set\s+(?:local|transaction|constraints)\s)""",
+    |savepoint|release|rollback|commit|notify|begin\s+(?:deferred|immediate|exclusive)
+    |set\s+(?:local|transaction|constraints)\s)""",
     re.VERBOSE,
 )
 _LITERALS_AND_COMMENTS = re.compile(r"'[^']*'|\"[^\"]*\"|--[^\n]*|/\*.*?\*/", re.DOTALL)

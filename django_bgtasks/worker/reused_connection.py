@@ -95,6 +95,7 @@ class ReusedConnection:
         if db.connection is None:
             return False
         left_open: bool = db.in_atomic_block or db.autocommit != config["AUTOCOMMIT"]
+        left_open |= db.autocommit and self._dialect.is_in_transaction(db)
         # Django calls every SQLite connection usable, and a new one costs next to nothing.
         self.is_lost = had_errors and (self._dialect.is_embedded or not self._answers())
         is_old = config["CONN_MAX_AGE"] and monotonic() >= (db.close_at or 0)

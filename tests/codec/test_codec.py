@@ -330,6 +330,17 @@ def test_a_decoder_that_fails_is_told_from_an_outage(raised, seen):
         decode(encode(Fragile()))
 
 
+def test_an_encoder_that_returns_its_own_type_is_named():
+    class Marked(str):
+        def __str__(self):
+            return self
+
+    register_type(Marked, str, Marked)
+
+    with pytest.raises(Unstorable, match="must return a plain value"):
+        encode(Marked("text"))
+
+
 @pytest.mark.parametrize("cls", [dict, tuple, dt.datetime, "Money"])
 def test_only_new_classes_can_be_registered(cls):
     with pytest.raises((TypeError, ValueError), match=r"already stored|takes a class"):

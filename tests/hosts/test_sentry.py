@@ -136,6 +136,18 @@ def test_an_idle_worker_sends_nothing(sentry, manage):
     assert (run.returncode, sentry.items) == (0, [])
 
 
+def test_sqlite_keeps_its_safe_transaction_mode(sentry, manage, tmp_path):
+    code = (
+        "from django.db import connection, transaction; connection.cursor().execute('SELECT 1');"
+        "connection.connection.set_trace_callback(print); transaction.atomic(lambda: None)()"
+    )
+    sqlite = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "db"), "OPTIONS": {}}
+
+    run = manage("shell", "--command", code, env=sentry.env(), database=sqlite)
+
+    assert "BEGIN IMMEDIATE" in run.stdout, run.stderr
+
+
 def test_a_project_without_sentry_imports_none_of_it(manage):
     code = (
         "import sys; from django_bgtasks.testing import run_tasks;"

@@ -41,9 +41,10 @@ def call(body: Callable[[Attempt], object], attempt: Attempt) -> object:
         if complete.record([attempt], wait=True).lost:
             raise ClaimLost("Another worker has taken the task over.")
         _commit(open_transaction, attempt)
-    attempt.is_recorded = True
+    # Inside a middleware's transaction that was only a savepoint, and the commit is yet to come.
+    attempt.is_recorded |= not db.in_atomic_block
     if last_progress is not None:
-        progress.write({attempt: last_progress})
+        db.on_commit(lambda: progress.write({attempt: last_progress}))
     return result
 
 

@@ -86,7 +86,7 @@ def kill_tree(root: psutil.Process) -> None:
             member.kill()
 
 
-def let_land() -> None:
+def await_injection() -> None:
     """Make an exception that is being injected surface here, not later in the worker's code."""
     with _injecting:
         pass

@@ -141,12 +141,12 @@ def _fail(attempt: Attempt, error: BaseException, problem: Problem) -> Outcome:
 
 
 def _log_failure(
-    level: int, attempt: Attempt, error: BaseException, problem: Problem, sequel: str = ""
+    level: int, attempt: Attempt, error: BaseException, problem: Problem, retry_note: str = ""
 ) -> None:
     logger.log(
         level,
         "%s #%d failed on attempt %d%s: %s: %s",
-        *(attempt.name, attempt.id, attempt.number, sequel, problem.type, problem.message),
+        *(attempt.name, attempt.id, attempt.number, retry_note, problem.type, problem.message),
         exc_info=None if isinstance(error, Fail | Retry) and error.__cause__ is None else error,
         extra={"bgtask_error": problem.type},
     )

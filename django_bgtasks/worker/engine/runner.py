@@ -58,7 +58,9 @@ class Runner:
             if self._has_middleware or task_started.receivers:
                 with ExitStack() as stack:
                     try:
-                        middleware.enter_all(stack, context_of(attempt), _captured(attempt))
+                        middleware.enter_all(
+                            stack, context_of(attempt), _captured_by_middleware(attempt)
+                        )
                         _announce_start(attempt)
                         result = call(attempt)
                     except BaseException as error:
@@ -82,7 +84,9 @@ class Runner:
             if self._has_middleware or task_started.receivers:
                 async with AsyncExitStack() as stack:
                     try:
-                        await middleware.aenter_all(stack, context_of(attempt), _captured(attempt))
+                        await middleware.aenter_all(
+                            stack, context_of(attempt), _captured_by_middleware(attempt)
+                        )
                         if task_started.receivers:
                             await sync_to_async(_announce_start)(attempt)
                         result = await _acall(attempt)
@@ -93,7 +97,7 @@ class Runner:
                 result = await _acall(attempt)
         except BaseException as error:
             return await sync_to_async(self._fail)(attempt, monotonic() - began, error)
-        attempt.duration = duration = monotonic() - began
+        duration = monotonic() - began
         if (
             attempt.before_end is not None
             or task_succeeded.receivers
@@ -101,7 +105,7 @@ class Runner:
             or (attempt.announcer is not None and attempt.announcer.may_query)
         ):
             await sync_to_async(self._succeed)(attempt, duration, result)
-        elif attempt.announcer is not None:
+        else:
             self._succeed(attempt, duration, result)
         return None
 
@@ -158,7 +162,7 @@ def _call(attempt: Attempt) -> object:
     finally:
         attempt.in_body = False
         if attempt.interruption is not None:
-            force.let_land()
+            force.await_injection()
         # Not left to `tidy`, as middleware and an atomic task's commit use the ORM before that.
         if event_loops.running() is not loop:
             event_loops.restore(loop)
@@ -189,7 +193,7 @@ async def _acall(attempt: Attempt) -> object:
     return result
 
 
-def _captured(attempt: Attempt) -> str | None:
+def _captured_by_middleware(attempt: Attempt) -> str | None:
     return StoredOptions.decode(attempt.terms).captured
 
 

@@ -1,5 +1,9 @@
 """Atomic tasks whose transaction goes wrong. They note the signals that are sent about them."""
 
+from contextlib import contextmanager
+
+from django.db import IntegrityError, transaction
+
 from django_bgtasks import background_task, current_task, signals
 from tests.ledger import record, wait_for
 from tests.testapp.models import Note
@@ -36,3 +40,13 @@ def pay_once(note_id):
     record("start")
     wait_for("go")
     Note.objects.filter(pk=note_id).update(text=f"attempt {current_task().attempt}")
+
+
+class UndoneAtTheEnd:
+    """Middleware whose transaction around the task does not commit."""
+
+    @contextmanager
+    def wrap(self, task, captured):
+        with transaction.atomic():
+            yield
+            raise IntegrityError("As a deferred constraint would.")

@@ -234,3 +234,13 @@ def test_with_on_crash_fail_a_conflict_is_an_error_like_any_other(
 
     assert (ended(task).status, task.failures, ledger.count("start")) == (status, 1, retries + 1)
     wait_until(lambda: signals_sent(ledger) == sent)
+
+
+def test_an_atomic_task_fails_if_a_middlewares_transaction_around_it_does(start_worker):
+    task = insert.using(retries=0).enqueue("undone")
+    middleware = {"MIDDLEWARE": ["tests.testapp.tasks.commits.UndoneAtTheEnd"]}
+
+    assert start_worker("--burst", bgtasks=middleware).wait() == 0
+
+    assert (task.join(0).status, task.error.type) == ("failed", "django.db.utils.IntegrityError")
+    assert notes() == []

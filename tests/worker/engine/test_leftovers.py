@@ -284,3 +284,13 @@ def test_a_task_that_waits_in_vain_for_a_connection_spends_no_retry(start_worker
     database_server.execute("ALTER ROLE barred CONNECTION LIMIT 1")
 
     assert (result(task), task.failures) == (1, 0)
+
+
+def test_a_raw_transaction_left_open_takes_no_later_tasks_writes_with_it(start_worker):
+    tasks.sql.enqueue("BEGIN", "INSERT INTO testapp_note (text) VALUES ('abandoned')")
+    later = tasks.sql.enqueue("INSERT INTO testapp_note (text) VALUES ('kept')")
+
+    assert start_worker("--burst", "--threads", 1).wait() == 0
+
+    assert later.join(0).status == "succeeded"
+    assert list(Note.objects.values_list("text", flat=True)) == ["kept"]
