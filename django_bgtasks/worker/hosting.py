@@ -83,7 +83,7 @@ class Hosted:
         with self._starting:
             if self.is_running:
                 raise RuntimeError(f"{self!r} is already running.")
-            refuse_green_threads()
+            refuse_gevent()
             self._prepare()
             logs.enable()
             self._ended, self._pid = threading.Event(), os.getpid()
@@ -96,12 +96,12 @@ class Hosted:
             self._ended.set()
 
 
-def refuse_green_threads() -> None:
-    """Raise if gevent has replaced threads. One busy task would then stop the whole process."""
+def refuse_gevent(*also: str) -> None:
+    """Raise if gevent has patched threads, or one of the modules `also`."""
     monkey = sys.modules.get("gevent.monkey")
-    if monkey and monkey.is_module_patched("threading"):
+    if monkey and any(map(monkey.is_module_patched, ["threading", *also])):
         raise ImproperlyConfigured(
-            "A worker needs real threads, but gevent has patched this process. Run "
+            "A worker needs real threads and sockets, but gevent has patched this process. Run "
             "`manage.py run_bgtasks` as a process of its own, and skip the patch there: "
             '`if "run_bgtasks" not in sys.argv: monkey.patch_all()`.'
         )

@@ -11,6 +11,7 @@ from signal import SIGKILL, SIGSTOP
 
 import psutil
 import pytest
+from django.core.management import CommandError, call_command
 
 from django_bgtasks import enqueue_many
 from django_bgtasks.worker.supervisor import template
@@ -86,6 +87,14 @@ def test_a_script_that_calls_the_worker_is_not_run_again(commands, ledger, tmp_p
     assert commands.start_program(sys.executable, script, env=env).wait() == 0
 
     assert (ledger.count("other work"), ended(task).result) == (1, "production")
+
+
+@once
+def test_a_script_without_a_settings_module_is_told_what_to_do(monkeypatch):
+    monkeypatch.delenv("DJANGO_SETTINGS_MODULE")
+
+    with pytest.raises(CommandError, match="Set DJANGO_SETTINGS_MODULE"):
+        call_command("run_bgtasks")
 
 
 @pytest.fixture
@@ -198,10 +207,11 @@ def test_gevent_stops_the_worker_with_a_fix_that_works(commands):
     task = draw.enqueue()
     command = (*manage_py("green"), "run_bgtasks", "--burst")
 
-    patched = commands.start_program(*command)
+    for env in ({}, {"REAL_THREADS": "1"}):
+        patched = commands.start_program(*command, env=env)
+        assert patched.wait() == 1
+        assert 'if "run_bgtasks" not in sys.argv' in patched.log
 
-    assert patched.wait() == 1
-    assert 'if "run_bgtasks" not in sys.argv' in patched.log
     assert commands.start_program(*command, env={"FIXED": "1"}).wait() == 0
     assert ended(task).attempts == 1
 

@@ -19,7 +19,7 @@ from django_bgtasks.management.database import missing_migrations
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.connections import open_private
-from django_bgtasks.worker.hosting import refuse_green_threads
+from django_bgtasks.worker.hosting import refuse_gevent
 from django_bgtasks.worker.supervisor import bootstrap, child, entry_point, launcher
 from django_bgtasks.worker.supervisor.pidfile import pidfile
 from django_bgtasks.worker.supervisor.supervisor import StartError, Supervisor
@@ -50,26 +50,29 @@ class Command(BaseCommand):
         add("--reload", action="store_const", const=True, help="Restart when the code changes.")
 
     def run_from_argv(self, argv: list[str]) -> None:
+        self._name = argv[1]
+        super().run_from_argv(argv)
+
+    def execute(self, *args: str, **options: Any) -> None:
         if given := os.environ.pop(bootstrap.VARIABLE, None):
             child.main(given)
             # What `manage.py` does after a command is for the supervisor to do.
             sys.exit()
-        self._name = argv[1]
-        super().run_from_argv(argv)
+        super().execute(*args, **options)
 
     def handle(self, *args: str, **options: Any) -> None:
         with ExitStack() as stack:
             try:
-                refuse_green_threads()
+                refuse_gevent("socket")
                 flags = {field.name: options[field.name] for field in fields(Config)}
                 config = Config.of("run_bgtasks", **flags)
+                stack.enter_context(launcher.launching(entry_point.find(self._name)))
                 logs.configure(config.logfile, options["verbosity"])
                 if config.pidfile is not None:
                     stack.enter_context(pidfile(config.pidfile))
             except (ImproperlyConfigured, InvalidOption, OSError) as error:
                 raise CommandError(error) from None
             self._check_database(config)
-            stack.enter_context(launcher.launching(entry_point.find(self._name)))
             try:
                 Supervisor(config, options["verbosity"]).run()
             except StartError as error:

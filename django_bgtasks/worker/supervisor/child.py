@@ -18,7 +18,7 @@ from django.utils import autoreload
 from django_bgtasks import registry
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.engine.shared_state import SharedState
-from django_bgtasks.worker.hosting import refuse_green_threads
+from django_bgtasks.worker.hosting import refuse_gevent
 from django_bgtasks.worker.supervisor import handles, template
 from django_bgtasks.worker.supervisor.messages import ChildSpec
 
@@ -38,7 +38,7 @@ def main(from_launcher: str) -> None:
         sys.stdout.reconfigure(line_buffering=True)
     logs.configure(*given["logging"])
     registry.discover()
-    refuse_green_threads()
+    refuse_gevent()
     # What is loaded by now lives for good. If the collector walked it, forks would not share it.
     gc.freeze()
     ours = handles.Handles(*given["handles"])

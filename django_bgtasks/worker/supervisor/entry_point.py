@@ -1,9 +1,11 @@
 """Finds the script or module through which a child can become the same Django project."""
 
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management import get_commands
 
 _COMMAND = "run_bgtasks"
@@ -29,6 +31,11 @@ def find(command: str | None) -> EntryPoint:
         return _main_with(typed[typed.index(sys.argv[0]) + 1 :])
     if Path(sys.argv[0]).name == "manage.py" and get_commands().keys() & sys.argv[1:2]:
         return _main_with([_COMMAND])
+    if not os.environ.get("DJANGO_SETTINGS_MODULE"):
+        raise ImproperlyConfigured(
+            "The worker's processes cannot see settings that a script has configured. Set "
+            "DJANGO_SETTINGS_MODULE, or run the tasks in this process with `Worker().run()`."
+        )
     # django-configurations refuses to load the settings by any entry point but its own.
     module = "configurations" if "configurations.importer" in sys.modules else "django"
     return EntryPoint(module, [_COMMAND], is_module=True)

@@ -6,7 +6,7 @@ import sys
 from gevent import monkey
 
 if "FIXED" not in os.environ or "run_bgtasks" not in sys.argv:
-    monkey.patch_all()
+    monkey.patch_all(thread="REAL_THREADS" not in os.environ)
 
 if __name__ == "__main__":
     from django.core.management import execute_from_command_line
