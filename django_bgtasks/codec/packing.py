@@ -193,8 +193,8 @@ class Packer:
     def _convert(self, value: object, conversion: Conversion, depth: int) -> object:
         try:
             payload = conversion.encode(value)
-            if type(payload) is type(value) and type(value) in registered_by_class:
-                raise TypeError("its `encode` must return a plain value, not one of that type")
+            if payload is value and type(value) in registered_by_class:
+                raise TypeError("its `encode` must return a plain value, not its argument")
         except Exception as error:
             what = f"A value of type {_type_name(type(value))}"
             raise Refusal(what, f"Encoding it failed: {error}.") from error
