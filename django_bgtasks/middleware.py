@@ -31,8 +31,6 @@ class Middleware:
 
     # Whether `unique` tasks differ when this captured different things, as two tenants' must.
     separates_unique = True
-    # A tracer captures as a call is stored, inside its `wrap_send`: see `django_bgtasks.tracing`.
-    is_tracer = False
 
     def capture(self) -> object:
         """Return a storable value to hand to `wrap`, or None. Runs where the task is enqueued."""
@@ -81,6 +79,7 @@ def tracers() -> dict[str, Any]:
 
 
 def _is_tracer(each: object) -> bool:
+    """A tracer captures as a call is stored, inside its `wrap_send`: see `tracing`."""
     return getattr(each, "is_tracer", False)
 
 

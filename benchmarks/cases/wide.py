@@ -118,7 +118,7 @@ def enqueue_options(trial):
         "plain": noop.enqueue,
         "`ref`, `run_after`": lambda n: noop.using(ref=str(n), run_after=60 + n).enqueue(n),
         "`unique`": run_once.enqueue,
-        "`unique`, twin waiting": run_once.enqueue,
+        "`unique`, duplicate waiting": run_once.enqueue,
         "`concurrency`": run_limited.enqueue,
         "`depends_on`": noop.using(depends_on=parent).enqueue,
     }

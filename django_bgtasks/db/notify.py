@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial
 from math import inf
-from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from django.db import Error
@@ -13,6 +12,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_bgtasks.conf import settings
 from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.travel import real_monotonic
 
 if TYPE_CHECKING:
     from django.db.backends.postgresql.operations import DatabaseOperations
@@ -59,7 +59,7 @@ def _send(db: BaseDatabaseWrapper, topics: Collection[str]) -> None:
     for topic in topics:
         for listener in local_listeners:
             listener(topic)
-        now = monotonic()
+        now = real_monotonic()
         # A test that counts queries must get the same number however fast it runs.
         is_too_soon = now - _sent_at.get(topic, -inf) < QUIET_PERIOD and not db.queries_logged
         if is_too_soon or not (can_notify(db) and db.connection):

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
 from time import sleep
@@ -90,7 +90,9 @@ class SQLite(Dialect):
             connection.interrupt()
 
     def is_in_transaction(self, db: BaseDatabaseWrapper) -> bool:
-        return bool(db.connection.in_transaction)
+        with suppress(sqlite3.ProgrammingError):  # It is closed.
+            return bool(db.connection.in_transaction)
+        return False
 
     def poll_for_locks(self, db: BaseDatabaseWrapper) -> None:
         # The lock goes to whoever asks next, and those who have waited long ask ten times a

@@ -1,18 +1,10 @@
 """Keeps the registered tasks by name. A worker runs no function that is not in here."""
 
 import logging
-import re
 import sys
-import traceback
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
-from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 from django.apps import apps
 from django.conf import settings as django_settings
@@ -21,7 +13,7 @@ from django.urls import get_resolver
 from django.utils.module_loading import import_string, module_has_submodule
 
 from django_bgtasks import conf, validators
-from django_bgtasks.exceptions import InvalidOption, UnknownTask
+from django_bgtasks.exceptions import UnknownTask
 from django_bgtasks.registry import broken, clashes
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import socket
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from time import monotonic
 
+from django_bgtasks.db.travel import real_monotonic
 from django_bgtasks.scheduling.backoff import IdleSleep
 
 logger = logging.getLogger(__name__)
@@ -56,9 +56,9 @@ class LogThrottle:
         self._logged_at: dict[object, float] = {}
 
     def allows(self, topic: object) -> bool:
-        if topic in self._logged_at and monotonic() - self._logged_at[topic] < 60:
+        if topic in self._logged_at and real_monotonic() - self._logged_at[topic] < 60:
             return False
-        self._logged_at[topic] = monotonic()
+        self._logged_at[topic] = real_monotonic()
         return True
 
     def forget(self, topic: object) -> None:
@@ -119,6 +119,6 @@ def stop_all(*loops: Loop) -> None:
     """Stop `loops`. Wait a second at most, as one may be stuck on a dead connection."""
     for loop in loops:
         loop.stop()
-    deadline = monotonic() + 1
+    deadline = real_monotonic() + 1
     for loop in loops:
-        loop.join(max(0, deadline - monotonic()))
+        loop.join(max(0, deadline - real_monotonic()))

@@ -136,3 +136,12 @@ def test_nothing_hangs_as_freezegun_moves_the_monotonic_clock():
 
     remind.enqueue()
     assert run_tasks() == 1
+
+
+@pytest.mark.only_on("postgres")
+def test_workers_are_still_woken_after_a_frozen_clock(start_worker):
+    with freezegun.freeze_time(FUTURE):
+        echo.enqueue("frozen").delete()
+    start_worker(bgtasks={"IDLE_SLEEP": 600, "MAX_IDLE_SLEEP": 600, "DEAD_AFTER": 600})
+
+    assert [echo.enqueue(n).join(60).result for n in range(3)] == [0, 1, 2]

@@ -7,16 +7,17 @@ the schedule's row.
 import logging
 from collections.abc import Iterator
 from datetime import datetime
-from time import monotonic
 
 from django.db import InterfaceError, OperationalError
-from django.db.models import QuerySet
+from django.db.models import Max, QuerySet
+from django.db.models.functions import Length
 from django.db.transaction import atomic
 
 from django_bgtasks.db import clock
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.sql import among, batches
 from django_bgtasks.db.transactions import locking, skip_blocked, transactional
+from django_bgtasks.db.travel import real_monotonic
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.status import ENDED
 from django_bgtasks.store import enqueue
@@ -26,8 +27,8 @@ from django_bgtasks.store.schedules import editing, validation
 logger = logging.getLogger(__name__)
 
 _COUNTERS = ("run_count", "last_run_at", "last_task_id", "skip_count", "last_skipped_at")
-# Payloads are read a few at a time, as escapes can make each six times `MAX_PAYLOAD`.
-_PAYLOADS_AT_ONCE = 16
+# Payloads are read in batches of at most this many characters.
+_CHARACTERS_AT_ONCE = 8_000_000
 _BLOCKED_DELAY = 0.25
 
 # When to try again each schedule whose unique task has a duplicate in a caller's open
@@ -38,7 +39,7 @@ _blocked_until: dict[int, float] = {}
 @transactional
 def fire_due() -> int:
     """Fire a batch of the schedules whose time has come. Return how many advanced."""
-    now, began = clock.now(), monotonic()
+    now, began = clock.now(), real_monotonic()
     for pk, until in _blocked_until.copy().items():
         if until <= began:
             _blocked_until.pop(pk, None)
@@ -48,8 +49,8 @@ def fire_due() -> int:
     ids = list(locking(due).values_list("pk", flat=True)[: editing.BATCH])
     blocked = skip_blocked(lambda part: _fire_or_set_aside(part, now), ids)
     # However many are blocked, trying them again takes a tenth of the time at most.
-    delay = max(_BLOCKED_DELAY, 10 * (monotonic() - began))
-    _blocked_until.update(dict.fromkeys(blocked, monotonic() + delay))
+    delay = max(_BLOCKED_DELAY, 10 * (real_monotonic() - began))
+    _blocked_until.update(dict.fromkeys(blocked, real_monotonic() + delay))
     return len(ids) - len(blocked)
 
 
@@ -106,7 +107,9 @@ def _skip(row: Schedule, now: datetime, reason: str) -> None:
 
 
 def _calls(rows: list[Schedule]) -> Iterator[Call]:
-    for batch in batches(rows, _PAYLOADS_AT_ONCE):
+    firing = Schedule.rows.filter(pk__in=among(row.pk for row in rows))
+    longest = firing.aggregate(longest=Max(Length("payload")))["longest"] or 1
+    for batch in batches(rows, max(1, _CHARACTERS_AT_ONCE // longest)):
         stored = Schedule.rows.filter(pk__in=among(row.pk for row in batch))
         payloads = dict(stored.values_list("pk", "payload"))
         yield from (validation.prepared_call(row, payloads[row.pk]) for row in batch)
