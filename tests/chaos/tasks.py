@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from django_bgtasks import Snooze, background_task, current_task
@@ -12,16 +13,24 @@ from tests.chaos import CONCURRENCY, ITEMS, STARTS_A_SECOND
 from tests.chaos.models import Effect
 from tests.ledger import PATH_VARIABLE, Ledger, record
 
-# A pid can come round again during a long run.
-PROCESS = secrets.token_hex(4)
 # Retries are the default three. Only the wait between them is shortened.
 task = background_task(backoff=1)
+
+
+@cache
+def process_name(pid):
+    """A pid can come round again during a long run, and forks share what is made at import."""
+    return secrets.token_hex(4)
 
 
 @contextmanager
 def attempt(number, key=None):
     """Write the start and the end of an attempt. Yield its number, for the task to return."""
-    mine = {"number": number, "attempt": current_task().attempt, "process": PROCESS}
+    mine = {
+        "number": number,
+        "attempt": current_task().attempt,
+        "process": process_name(os.getpid()),
+    }
     record("start", key=key, host=os.environ["CHAOS_HOST"], **mine)
     returned = False
     try:
@@ -69,7 +78,9 @@ def retrying(number):
 def resuming(number):
     with attempt(number) as result:
         for item in current_task().iterate(range(ITEMS), save_every=0):
-            record("item", number=number, attempt=result, process=PROCESS, item=item)
+            record(
+                "item", number=number, attempt=result, process=process_name(os.getpid()), item=item
+            )
             time.sleep(0.01)
         return result
 
