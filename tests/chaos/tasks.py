@@ -5,7 +5,6 @@ import os
 import secrets
 import time
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 from django_bgtasks import Snooze, background_task, current_task
@@ -17,20 +16,20 @@ from tests.ledger import PATH_VARIABLE, Ledger, record
 task = background_task(backoff=1)
 
 
-@cache
-def process_name(pid):
-    """A pid can come round again during a long run, and forks share what is made at import."""
-    return secrets.token_hex(4)
+def name_this_process():
+    """A pid can come round again during a long run, and a fork must not keep its parent's name."""
+    global PROCESS
+    PROCESS = secrets.token_hex(4)
+
+
+name_this_process()
+os.register_at_fork(after_in_child=name_this_process)
 
 
 @contextmanager
 def attempt(number, key=None):
     """Write the start and the end of an attempt. Yield its number, for the task to return."""
-    mine = {
-        "number": number,
-        "attempt": current_task().attempt,
-        "process": process_name(os.getpid()),
-    }
+    mine = {"number": number, "attempt": current_task().attempt, "process": PROCESS}
     record("start", key=key, host=os.environ["CHAOS_HOST"], **mine)
     returned = False
     try:
@@ -78,9 +77,7 @@ def retrying(number):
 def resuming(number):
     with attempt(number) as result:
         for item in current_task().iterate(range(ITEMS), save_every=0):
-            record(
-                "item", number=number, attempt=result, process=process_name(os.getpid()), item=item
-            )
+            record("item", number=number, attempt=result, process=PROCESS, item=item)
             time.sleep(0.01)
         return result
 
