@@ -85,7 +85,7 @@ class Announcer:
         try:
             return value if value is None else normalize_json(value)
         except (TypeError, ValueError, RecursionError) as error:
-            if self.attempt.failures < outcomes.retries(self.attempt):
+            if outcomes.has_retries_left(self.attempt):
                 raise Fail(f"The result is not JSON: {error}") from error
             raise
 

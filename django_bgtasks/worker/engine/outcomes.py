@@ -16,7 +16,8 @@ from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.worker.logs import logger
 from django_bgtasks.worker.reused_connection import NoConnection
 
-_FALLBACK_BACKOFF = 30.0
+# Stands in for a `backoff` function that is broken, or that a killed process could not call.
+FALLBACK_BACKOFF = 30.0
 _UNKNOWN_DELAY = 5.0
 # After this many attempts a conflict spends a retry, so that a task cannot conflict for ever.
 _FREE_CONFLICTS = 100
@@ -111,13 +112,18 @@ def retries(attempt: Attempt) -> int:
     return attempt.definition.retries_for(StoredOptions.decode(attempt.terms))
 
 
+def has_retries_left(attempt: Attempt) -> bool:
+    """Return whether a failure of this attempt could still become a retry."""
+    return retry_or_fail(failures=attempt.failures, retries=retries(attempt)) is Verdict.RETRY
+
+
 def retry_delay(attempt: Attempt) -> float:
     """Return the seconds to wait before a retry. This calls the task's `backoff` function."""
     try:
         return _options(attempt).retry_delay(attempt.failures + 1)
     except Exception:
         logger.exception("The `backoff` of %s is broken, so the default applies.", attempt.name)
-        return backoff.retry_delay(_FALLBACK_BACKOFF, attempt.failures + 1)
+        return backoff.retry_delay(FALLBACK_BACKOFF, attempt.failures + 1)
 
 
 def success_level() -> int:

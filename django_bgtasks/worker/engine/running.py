@@ -20,8 +20,6 @@ from django_bgtasks.worker.engine.shared_state import Deadline, SharedState
 logger = logging.getLogger(__name__)
 
 _EXPIRED = Outcome(Verdict.EXPIRED)
-# Stands in for a `backoff` function that could not be called before its process was killed.
-_USUAL_BACKOFF = 30.0
 _LEAST_START_MARGIN, _MOST_START_MARGIN = 0.025, 60.0
 
 
@@ -43,10 +41,10 @@ class Slot:
         deadline.task_id = attempt.id
         deadline.timeout = timeout
         deadline.attempt, deadline.failures = attempt.number, attempt.failures
-        deadline.will_retry = attempt.failures < outcomes.retries(attempt)
+        deadline.will_retry = outcomes.has_retries_left(attempt)
         # A `backoff` function is only for failed attempts, so it is called just before a kill.
         given = attempt.definition.resolved.backoff
-        first = _USUAL_BACKOFF if callable(given) else given
+        first = outcomes.FALLBACK_BACKOFF if callable(given) else given
         deadline.retry_delay = backoff.retry_delay(first, attempt.failures + 1)
         deadline.at = monotonic() + timeout
         self.has_deadline = True
