@@ -40,7 +40,9 @@ def test_large_tasks_behind_small_ones_take_little_memory(start_worker, tasks, a
     enqueue_many(consume.prepare() for _ in range(2000))
     for task in tasks:
         enqueue_each(task, argument, 300 // len(tasks))
-    worker = start_worker("--burst", "--prefetch", prefetch, env={"PYTHONPATH": str(ROOT)})
+    # Otherwise glibc keeps each thread's freed blocks, by chance more or fewer of them.
+    env = {"PYTHONPATH": str(ROOT), "MALLOC_MMAP_THRESHOLD_": str(MB // 8)}
+    worker = start_worker("--burst", "--prefetch", prefetch, env=env)
     [child] = worker.wait_for_children()
     sizes = []
 
