@@ -60,7 +60,7 @@ $(VENV)/.demo-installed: $(VENV)/.created pyproject.toml
 	@touch $@
 
 $(VENV)/.dev-installed: $(VENV)/.created pyproject.toml
-	$(INSTALL) --editable '.[api,otel,postgres,prometheus]' --group dev
+	$(INSTALL) --editable '.[api,celery,otel,postgres,prometheus]' --group dev
 	@touch $@
 
 $(WINDOWS)/.installed: $(VENV)/.created pyproject.toml
