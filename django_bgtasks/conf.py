@@ -68,6 +68,13 @@ def _weighted(item: str, what: str) -> tuple[str, int]:
     return name, int(weight)
 
 
+def _queue_names(value: object, what: str) -> tuple[str, ...]:
+    """Read "video,report-*", or a list of such items."""
+    if isinstance(value, str):
+        value = [item for item in value.split(",") if item.strip()]
+    return validators.list_of(validators.queue_name)(value, what)
+
+
 def _prefetch(value: object, what: str) -> int | str:
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
@@ -98,6 +105,7 @@ class Settings:
 
     # The defaults of the worker's flags.
     QUEUES: Annotated[dict[str, int] | None, Option(optional(_queue_weights))]
+    EXCLUDE_QUEUES: Annotated[tuple[str, ...], Option(_queue_names, default=())]
     PROCESSES: Annotated[int, Option(whole_number(1, 1000), default=1)]
     THREADS: Annotated[int, Option(whole_number(1, 1000), default=8)]
     ASYNC_TASKS: Annotated[int, Option(whole_number(1, 10_000), default=100)]
