@@ -14,7 +14,7 @@ from django.db.models import Model
 
 from django_bgtasks import validators
 from django_bgtasks.scheduling import cron
-from django_bgtasks.scheduling.durations import to_rate, to_seconds
+from django_bgtasks.scheduling.durations import to_seconds
 
 Duration = float | timedelta
 
@@ -137,6 +137,15 @@ class SharedOptions(TypedDict, total=False):
             help='A template such as "{account_id}".',
         ),
     ]
+    fair_key: Annotated[
+        str | Literal[False] | None,
+        CallOption(
+            validators.optional(validators.text(1000)),
+            can_be_off=True,
+            format=Format.STRING,
+            help='Take turns by this template, such as "{customer_id}".',
+        ),
+    ]
     on_failure: Annotated[
         NamedTask | str | Literal[False] | None,
         CallOption(
@@ -176,7 +185,8 @@ class DecoratorOptions(SharedOptions, total=False):
     on_crash: Annotated[Literal["retry", "fail"], Option(validators.crash_policy, default="retry")]
     keep: Annotated[Duration, Option(to_seconds, default=timedelta(days=7), setting=True)]
     concurrency: Annotated[int | None, Option(validators.optional(validators.whole_number(1)))]
-    rate: Annotated[str | None, Option(validators.optional(to_rate))]
+    rate: Annotated[str | Sequence[str] | None, Option(validators.optional(validators.rates))]
+    limit_name: Annotated[str | None, Option(validators.optional(validators.limit_name))]
     cron: Annotated[str | None, Option(validators.optional(cron.clean))]
     every: Annotated[Duration | None, Option(validators.optional(validators.interval))]
     api: Annotated[bool, Option(validators.flag, default=False)]

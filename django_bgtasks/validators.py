@@ -16,7 +16,7 @@ from django.utils import timezone
 from django.utils.functional import Promise
 
 from django_bgtasks.exceptions import InvalidOption
-from django_bgtasks.scheduling.durations import to_seconds
+from django_bgtasks.scheduling.durations import Rate, to_rate, to_seconds
 from django_bgtasks.status import Priority
 
 T = TypeVar("T")
@@ -125,6 +125,20 @@ def queue_name(value: object, what: str = "queue_name") -> str:
     if not name or not name.isprintable() or "," in name:
         raise ValueError(f"{what} must be printable, not empty and without a comma: {value!r}.")
     return name
+
+
+def limit_name(value: object, what: str) -> str:
+    name = text(100)(text(1000)(value, what).strip().lower(), what)
+    if not name or not name.isprintable() or " " in name:
+        raise ValueError(f'{what} must be one printable word, such as "stripe", not {value!r}.')
+    return name
+
+
+def rates(value: object, what: str) -> tuple[Rate, ...]:
+    """Return one rate or a list of them without repeats, the longest period first."""
+    given = value if isinstance(value, list | tuple) and value else [value]
+    distinct = {to_rate(each, what) for each in given}
+    return tuple(sorted(distinct, key=lambda rate: (-rate.seconds, rate.starts)))
 
 
 def priority(value: object, what: str) -> int:

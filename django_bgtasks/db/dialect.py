@@ -88,6 +88,9 @@ class Dialect:
 
     # SQL
 
+    # Ends an INSERT that leaves a row with the same id as it is.
+    keep_existing_sql = "ON CONFLICT (id) DO NOTHING"
+
     # What reads the database's clock, and the format of a constant that can take its place.
     _clock: str
     _constant: str

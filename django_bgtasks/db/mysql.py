@@ -25,6 +25,8 @@ class MySQL(Dialect):
     locks_index_entries = True
     has_socket = True
 
+    keep_existing_sql = "ON DUPLICATE KEY UPDATE id = id"
+
     _clock = "UTC_TIMESTAMP(6)"
     _constant = "TIMESTAMP '%Y-%m-%d %H:%M:%S.%f'"
     _later = "({clock} + INTERVAL ROUND(({}) * 1000000) MICROSECOND)"
@@ -36,7 +38,7 @@ class MySQL(Dialect):
     def insert_many(self, cursor: CursorWrapper, insert: BulkInsert) -> Sequence[int]:
         rows = insert.rows()
         values = ", ".join([insert.placeholders] * len(rows))
-        tail = "ON DUPLICATE KEY UPDATE id = id" if insert.skips_duplicates else ""
+        tail = self.keep_existing_sql if insert.skips_duplicates else ""
         cursor.execute(f"{insert.head} VALUES {values} {tail}", list(chain.from_iterable(rows)))
         # One statement with a known number of rows takes its ids in one run.
         cursor.execute("SELECT LAST_INSERT_ID(), @@auto_increment_increment")

@@ -78,7 +78,11 @@ class EnqueueOptions(msgspec.Struct, frozen=True, omit_defaults=True, eq=False, 
     # A schedule's row holds this struct as JSON, so the key keeps its stored name.
     stored: StoredOptions = msgspec.field(default=NO_STORED_OPTIONS, name="terms")
     concurrency: int | None = None
+    # Of several rates, this has the longest period.
     rate: Rate | None = None
+    more_rates: tuple[Rate, ...] = ()
+    limit_name: str | None = None
+    is_fair: bool = False
     # An aware datetime, or seconds from now.
     run_after: datetime | float | None = None
     expires: datetime | float | None = None
@@ -109,3 +113,5 @@ class Call(msgspec.Struct, gc=False):
     unique_key: str | None = None
     # The filled-in `limit_key` template. Without one, a limit covers all calls of the task.
     limit_key: str | None = None
+    # The filled-in `fair_key` template.
+    fair_key: str | None = None

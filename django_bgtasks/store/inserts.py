@@ -44,7 +44,7 @@ class RowTemplate:
             "keep": max(options.keep, SHORTEST_KEEP),
             "priority": options.priority,
             "claim_order": -options.priority,
-            "never_prefetch": options.is_limited or options.stored.fail_on_crash,
+            "never_prefetch": options.rate is not None or options.stored.fail_on_crash,
             "status": status.value,
             "waiting_for": waiting_for and waiting_for.value,
             "name": options.name,

@@ -126,6 +126,7 @@ class Definition:
     ) -> EnqueueOptions:
         """Combine the settings, the decorator's options and the validated ones of `using()`."""
         resolved = self.resolved
+        rates = resolved.rate or ()
         return EnqueueOptions(
             name=self.name,
             queue_name=using.get("queue_name", resolved.queue_name),
@@ -140,7 +141,11 @@ class Definition:
                 backend=using.get("backend"),
             ),
             concurrency=self.declared.get("concurrency"),
-            rate=self.declared.get("rate"),
+            rate=rates[0] if rates else None,
+            more_rates=rates[1:],
+            limit_name=resolved.limit_name,
+            # A hook is enqueued with no task code at hand to fill in a template.
+            is_fair=bool(using.get("fair_key", resolved.fair_key)) and not hook_of,
             run_after=using.get("run_after"),
             expires=using.get("expires", _expiry(using.get("run_after"), resolved.expires)),
             depends_on=using.get("depends_on") or (),
@@ -177,11 +182,12 @@ class Definition:
     def check_options(self, merged: Mapping[str, Any]) -> None:
         """Refuse options that are each fine alone, but not together or not for this function."""
         names = self.signature.parameters if self.is_signature_certain else None
-        for option in ("unique", "limit_key"):
+        for option in ("unique", "limit_key", "fair_key"):
             if isinstance(template := merged.get(option), str):
                 keys.check(template, names, option, self.name)
-        if merged.get("limit_key") and not (merged.get("concurrency") or merged.get("rate")):
-            self._refuse("limit_key", "limit_key needs `concurrency` or `rate` on the decorator.")
+        for option in ("limit_key", "limit_name"):
+            if merged.get(option) and not (merged.get("concurrency") or merged.get("rate")):
+                self._refuse(option, f"{option} needs `concurrency` or `rate` on the decorator.")
         if merged.get("unique") and merged.get("depends_on"):
             self._refuse(
                 "unique",

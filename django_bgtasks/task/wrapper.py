@@ -84,6 +84,8 @@ class BackgroundTask(Generic[P, R]):
         self._using = using
         self._unique = using.get("unique", definition.declared.get("unique", False))
         self._limit_key = using.get("limit_key", definition.declared.get("limit_key"))
+        self._fair_key = using.get("fair_key", definition.declared.get("fair_key"))
+        self._has_keys = bool(self._unique or self._limit_key or self._fair_key)
         # Each caches an `EnqueueOptions`, paired with what that was made from.
         self._cached: tuple[ResolvedOptions, EnqueueOptions] | None = None
         self._captured: tuple[object, EnqueueOptions] | None = None
@@ -151,7 +153,7 @@ class BackgroundTask(Generic[P, R]):
             call = Call(enqueue_options, codec.encode_call(args, kwargs))
         except Unstorable as error:
             raise self._naming_the_argument(error) from error.__cause__
-        if self._unique or self._limit_key:
+        if self._has_keys:
             self._add_keys(call, definition.arguments(args, kwargs))
         return call
 
@@ -166,6 +168,8 @@ class BackgroundTask(Generic[P, R]):
     def _add_keys(self, call: Call, arguments: dict[str, object]) -> None:
         if self._limit_key:
             call.limit_key = keys.fill(self._limit_key, arguments, "limit_key", self.name)
+        if self._fair_key:
+            call.fair_key = keys.fill(self._fair_key, arguments, "fair_key", self.name)
         if not self._unique:
             return
         key: object
