@@ -43,6 +43,7 @@ class SharedState:
         # One for each thread, and then one for each async task that may run.
         self.deadlines: ctypes.Array[Deadline] = (Deadline * slots)()
         # The ids of the tasks that have begun and are not yet recorded. Unused cells are 0.
+        # An id may be negated once its task has succeeded.
         self.begun_ids = (ctypes.c_int64 * (slots + _MOST_UNRECORDED))()
         # The tokens of the latest claims that reached the process.
         self.received_tokens = (ctypes.c_int64 * _CLAIMS_REMEMBERED)()

@@ -124,7 +124,7 @@ class ChildProcess:
         """Return the outcome of a task that the child still held when it ended."""
         if self.is_done:
             return HANDED_BACK
-        has_begun = row.id in self._begun_ids
+        has_begun = row.id in self._begun_ids or -row.id in self._begun_ids
         if self.was_killed:
             return self._outcome_after_kill(row) if has_begun else HANDED_BACK
         was_on_its_way = not has_begun and row.claim not in self._received_tokens
