@@ -122,7 +122,10 @@ class Worker(Struct):
     id: WorkerId
     hostname: str
     pid: int
-    queues: Annotated[dict[str, int] | None, Meta(description="Names and weights. Null means all.")]
+    queues: Annotated[
+        dict[str, int] | None,
+        Meta(description="Names or patterns, and weights. 0 means excluded. Null means all."),
+    ]
     threads: int
     async_tasks: int
     is_alive: bool

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from django.db.models import Count as CountOf
@@ -13,6 +14,7 @@ from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.fields import Now, SecondsUntil
 from django_bgtasks.db.sql import among, batches, fetch_by_index
 from django_bgtasks.models import Checkpoint, Progress, Queue, Tally, Task, TaskError, WorkerProcess
+from django_bgtasks.scheduling.served_queues import ServedQueues
 from django_bgtasks.status import IN_STATUS_INDEX, Status
 from django_bgtasks.store.reports import scans
 from django_bgtasks.store.reports.listing import HEAVY_FIELDS
@@ -90,14 +92,12 @@ class WorkerState:
     def held(self) -> int:
         return sum(activity.held for activity in self.running)
 
-    @property
-    def queue_weights(self) -> list[tuple[str, int]]:
-        return list((self.process.queues or {}).items())
+    @cached_property
+    def queues(self) -> ServedQueues:
+        return ServedQueues(self.process.queues)
 
     def serves(self, queue_name: str) -> bool:
-        queues = self.process.queues
-        is_claiming = self.is_alive and not self.process.is_stopping
-        return is_claiming and (queues is None or queue_name in queues)
+        return self.is_alive and not self.process.is_stopping and queue_name in self.queues
 
 
 class FailureGroup(NamedTuple):
@@ -125,7 +125,7 @@ def queues(*, cap: int | None = None) -> list[QueueState]:
     )
     all_workers = processes()
     names = {*ready, *running, *paused, *waiting, *scheduled, *failed}
-    names.update(name for worker in all_workers for name in worker.process.queues or ())
+    names.update(name for worker in all_workers for name in worker.queues.names)
     past = Tally.objects.filter(period=ALL_TIME)
     names.update(past.values_list("queue_name", flat=True).distinct())
     states = []
