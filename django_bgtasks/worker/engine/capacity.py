@@ -63,9 +63,11 @@ def plan_claim(
     """Decide on the next claim. `must_pick` says that the queue's head may not be prefetched."""
     if load.held - load.unfinished > _MOST_UNRECORDED or load.outcome_bytes > UNRECORDED_BYTES:
         return Wait()
-    if window.fixed is not None and load.held >= refill_threshold(window.fixed):
+    # Another thread may change it.
+    fixed = window.fixed
+    if fixed is not None and load.held >= refill_threshold(fixed):
         return Wait()
-    most = _LARGEST_CLAIM if window.fixed is None else window.fixed - load.held
+    most = _LARGEST_CLAIM if fixed is None else fixed - load.held
     may_prefetch = not must_pick and load.free_bytes >= HELD_BYTES / 4
     prefetch = _plan_prefetch(load, config, window, most) if may_prefetch else None
     return prefetch or _plan_for_free_slots(load, config, most, must_pick)

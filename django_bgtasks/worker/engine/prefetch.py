@@ -13,11 +13,13 @@ STALE_AFTER = 0.4
 _HORIZON = 0.1
 _MOST_PREFETCHED = 4000
 _SLOW = 0.15
+# The seconds of work to hold of tasks that would all fail if the host died while it held them.
+_CAUTIOUS_HORIZON = 0.01
 # The most bytes of arguments to hold, besides those of the tasks that are running on threads.
 HELD_BYTES = 32 * 2**20
 # Past the first size of unrecorded outcomes nothing is claimed, and past the second nothing begins.
-UNRECORDED_BYTES = 16 * 2**20
-MOST_UNRECORDED_BYTES = 3 * UNRECORDED_BYTES
+UNRECORDED_BYTES = 8 * 2**20
+MOST_UNRECORDED_BYTES = 2 * UNRECORDED_BYTES
 
 
 class PrefetchWindow:
@@ -28,7 +30,15 @@ class PrefetchWindow:
         self.fixed = config.prefetch if isinstance(config.prefetch, int) else None
         # The bytes of a task's arguments and its outcome together.
         self._mean_size = 0.0
+        self.is_cautious = False
+        self._most = _MOST_PREFETCHED
         self.reset()
+
+    def be_cautious(self) -> None:
+        """From now on hold only a moment's work, even under a fixed `--prefetch`."""
+        if self.fixed is not None:
+            self._most = max(self.fixed - self.threads, 0)
+        self.is_cautious, self.fixed = True, None
 
     def reset(self) -> None:
         """Assume that tasks are slow, until they show otherwise."""
@@ -42,9 +52,10 @@ class PrefetchWindow:
         """How many tasks to hold under `auto`, beyond those that are running."""
         if not self._seen or self._mean_duration >= _SLOW:
             return 0
-        enough = self.threads * _HORIZON / max(self._mean_duration, 1e-9)
+        horizon = _CAUTIOUS_HORIZON if self.is_cautious else _HORIZON
+        enough = self.threads * horizon / max(self._mean_duration, 1e-9)
         # A few quick tasks are no proof, so the window grows with the evidence.
-        return int(min(enough, 4 * self._seen, self.fitting, _MOST_PREFETCHED))
+        return int(min(enough, 4 * self._seen, self.fitting, self._most))
 
     @property
     def fitting(self) -> int:
