@@ -36,6 +36,12 @@ _MEASURED_AT_ONCE = 200
 # The search for a suspect ends this many ids after the last, so that it never walks a long queue.
 _SUSPECTS_WITHIN = 10_000
 
+_IS_READY = "status = 'ready' AND queue_name = %(queue_name)s"
+_NONE_MORE_URGENT = f"""(
+    SELECT id FROM bgtasks_task WHERE {_IS_READY} AND claim_order < {{:d}}
+    ORDER BY claim_order, id LIMIT 1
+) IS NULL"""
+
 
 class Candidate(msgspec.Struct, gc=False):
     """A ready task that a claim has locked, and may take or leave."""
@@ -69,6 +75,8 @@ class Request:
     # Where the last claim ended. Resuming there skips the dead index entries that an old snapshot
     # keeps. If more urgent work is waiting this finds nothing, so the caller starts from the top.
     after: Position | None = None
+    # Take only the tasks after this place, and of its priority, that have never been tried.
+    first_attempts_after: Position | None = None
     only_id: int | None = None
     # A suspect is a task that has been in so many crashes that it must run alone.
     skips_suspects: bool = False
@@ -132,9 +140,8 @@ def cancelled_and_lost(attempts: Collection[Attempt]) -> tuple[list[Attempt], li
 
 def _conditions(request: Request, dialect: Dialect) -> str:
     """Return the SQL for which tasks a claim may take."""
-    ready = "status = 'ready' AND queue_name = %(queue_name)s"
     conditions = [
-        ready,
+        _IS_READY,
         "NOT EXISTS (SELECT 1 FROM bgtasks_queue WHERE name = %(queue_name)s AND paused)",
     ]
     if request.worker_id is not None:
@@ -151,10 +158,18 @@ def _conditions(request: Request, dialect: Dialect) -> str:
             AND claim_order = (SELECT claim_order FROM bgtasks_task WHERE id = {near:d})""")
     if request.after is not None and dialect.seeks_by_row_comparison:
         last_order, last_id = request.after
-        conditions.append(f"""(claim_order, id) > ({last_order:d}, {last_id:d}) AND (
-            SELECT id FROM bgtasks_task WHERE {ready} AND claim_order < {last_order:d}
-            ORDER BY claim_order, id LIMIT 1
-        ) IS NULL""")
+        conditions.append(f"(claim_order, id) > ({last_order:d}, {last_id:d})")
+        conditions.append(_NONE_MORE_URGENT.format(last_order))
+    if request.first_attempts_after is not None:
+        last_order, last_id = request.first_attempts_after
+        conditions.append(
+            # Given a plain `=`, PostgreSQL orders by id alone and may walk the primary key.
+            f"(claim_order, id) > ({last_order:d}, {last_id:d}) AND claim_order <= {last_order:d}"
+            if dialect.seeks_by_row_comparison
+            else f"claim_order = {last_order:d} AND id > {last_id:d}"
+        )
+        conditions.append("attempts = 0")
+        conditions.append(_NONE_MORE_URGENT.format(last_order))
     if request.skips_if_crowded and dialect.has_batch_statements:
         conditions.append(postgres_batches.not_crowded_sql(request.queue_name))
     return " AND ".join(conditions)

@@ -53,6 +53,9 @@ class Claimer:
         """Claim the queue's next `count` tasks. Return whether it may have more."""
         began = monotonic()
         limit, byte_limit = self._limits.allow(count), self._byte_limit()
+        if cursor.first_attempts.after is not None:
+            self._claim(cursor, limit, byte_limit)
+            return True
         after = cursor.position if began < cursor.full_pass_at else None
         attempts = self._claim(
             cursor, limit, byte_limit, after=after, skips_if_crowded=skips_if_crowded
@@ -69,9 +72,12 @@ class Claimer:
         choose = CapacityFilter(pick._replace(most=self._limits.allow(pick.most)), admit)
         limit = pick.threads + pick.coroutines + (_LOOK_PAST if pick.is_one_kind else 0)
         margin = self._executor.running.next_start_margin()
+        takes_first_attempts = cursor.first_attempts.after is not None
         attempts = self._claim(
             cursor, limit, self._byte_limit(), choose=choose, start_margin=margin
         )
+        if takes_first_attempts:
+            return True
         cursor.position = None
         handled = len(attempts) + choose.refused_suspects
         if handled == choose.seen < limit:
@@ -123,15 +129,19 @@ class Claimer:
             worker_id=self._lifecycle.worker_id,
             skips_suspects=self._suspects.are_skipped,
             after=after,
+            first_attempts_after=cursor.first_attempts.after,
             skips_if_crowded=skips_if_crowded,
             suspects_near=suspects_near,
             choose=choose,
             start_margin=start_margin,
         )
+        began = monotonic()
         attempts, cursor.must_pick = claim.claim(request)
         if attempts:
             self._executor.submit(attempts)
-            cursor.served += len(attempts) / cursor.weight
+            cursor.first_attempts.note(attempts)
+        elif request.first_attempts_after is not None and (choose or not cursor.must_pick):
+            cursor.first_attempts.pause(pause_after_scan(began))
         return attempts
 
 

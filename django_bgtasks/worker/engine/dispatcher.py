@@ -8,12 +8,13 @@ from time import monotonic
 from django_bgtasks.conf import settings
 from django_bgtasks.db import notify
 from django_bgtasks.scheduling.backoff import IdleSleep
+from django_bgtasks.scheduling.served_queues import ServedQueues
 from django_bgtasks.store import claim, next_due, workers
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.database import DatabaseLoop
 from django_bgtasks.worker.engine.capacity import Pick, Take, Wait, plan_claim
-from django_bgtasks.worker.engine.claimer import RESCAN_EVERY, Claimer, pause_after_scan
+from django_bgtasks.worker.engine.claimer import RESCAN_EVERY, Claimer
 from django_bgtasks.worker.engine.executor import Executor
 from django_bgtasks.worker.engine.held import HeldTasks
 from django_bgtasks.worker.engine.lifecycle import Lifecycle, ProcessLimits
@@ -23,6 +24,8 @@ from django_bgtasks.worker.engine.suspects import Suspects
 logger = logging.getLogger(__name__)
 
 _BURST_POLL = 0.01
+# A scan visits every queue. While there is work, it is followed by ten times as long without one.
+_SCAN_PAUSE_PER_QUEUE = 0.000_1
 
 
 class Dispatcher(DatabaseLoop):
@@ -51,17 +54,19 @@ class Dispatcher(DatabaseLoop):
         self._limits = ProcessLimits(config, lifecycle, held, is_isolated=suspect is not None)
         self._suspects = Suspects(held, lifecycle.supervisor)
         self._claimer = Claimer(lifecycle, held, executor, self._limits, self._suspects)
-        self._queues = QueueSelector(config.queues)
+        self._served = ServedQueues(config.queues)
+        self._queues = QueueSelector(self._served)
         self._hints: deque[str] = deque(maxlen=1000)
+        # Whether the latest news of ready tasks came from a hint, not from a scan.
+        self._is_hinted = False
         self._lacks_room = False
         self._idle = IdleSleep(settings.IDLE_SLEEP, settings.MAX_IDLE_SLEEP)
-        self._scan_at = self._claimed_at = 0.0
-        self._scan_every = RESCAN_EVERY
+        self._scan_at = self._busy_scan_at = self._claimed_at = 0.0
         self._reconcile_at = monotonic() + settings.DEAD_AFTER
 
     def hint(self, topic: str) -> None:
         """Note that a queue, or any queue, may have ready tasks."""
-        if topic == notify.ANY_QUEUE or self._queues.serves(topic):
+        if topic == notify.ANY_QUEUE or topic in self._served:
             self._hints.append(topic)
             self.wake()
 
@@ -101,15 +106,15 @@ class Dispatcher(DatabaseLoop):
 
     def _claim_next(self) -> bool:
         """Plan one claim and make it. Return False if there is no room for one."""
-        cursors, load = self._queues.in_order(), self._claimer.load()
-        plan = plan_claim(load, self._config, self._held.window, must_pick=cursors[0].must_pick)
+        cursor, load = next(iter(self._queues)), self._claimer.load()
+        plan = plan_claim(load, self._config, self._held.window, must_pick=cursor.must_pick)
         if isinstance(plan, Pick) and plan.is_one_kind:
             now = monotonic()
-            cursors = [cursor for cursor in cursors if cursor.wrong_kind_until <= now]
-            plan = plan if cursors else Wait(load.unfinished)
+            cursor = next((each for each in self._queues if each.wrong_kind_until <= now), cursor)
+            plan = plan if cursor.wrong_kind_until <= now else Wait(load.unfinished)
         if isinstance(plan, Wait):
             return self._held.watch_for_room(plan.below)
-        self._claim(cursors[0], plan)
+        self._claim(cursor, plan)
         return True
 
     def _claim(self, cursor: QueueCursor, plan: Take | Pick) -> None:
@@ -119,13 +124,14 @@ class Dispatcher(DatabaseLoop):
             has_more = self._claimer.take(cursor, count, skips_if_crowded=plan.skips_if_crowded)
         else:
             has_more = self._claimer.pick(cursor, plan)
-        if not has_more:
-            self._queues.mark_empty(cursor)
-        if self._held.total_claimed > claimed_before:
+        claimed = self._held.total_claimed - claimed_before
+        self._queues.end_turn(cursor, claimed, has_more=has_more)
+        if claimed:
             self._idle.reset()
             self._claimed_at = monotonic()
-            soon = self._claimed_at + self._scan_every if self._queues else 0
-            self._scan_at = min(self._scan_at, soon)
+            # Without notifications, only a scan finds what has come in the meantime.
+            pause = min(RESCAN_EVERY, settings.IDLE_SLEEP) if self._queues or self._is_hinted else 0
+            self._scan_at = min(self._scan_at, self._claimed_at + pause)
 
     def _claim_suspect(self, last: Suspect) -> float:
         """Claim a suspect only when the last is recorded, so that a crash has one task to blame."""
@@ -140,23 +146,26 @@ class Dispatcher(DatabaseLoop):
     def _update_queues(self) -> None:
         topics = dict.fromkeys(self._hints.popleft() for _ in range(len(self._hints)))
         self._queues.add(topic for topic in topics if topic != notify.ANY_QUEUE)
+        self._is_hinted |= bool(topics)
         # The next suspect may be waiting in any queue.
-        has_freed_suspects = self._suspects.forget_recorded()
-        if has_freed_suspects or notify.ANY_QUEUE in topics or monotonic() >= self._scan_at:
+        if self._suspects.forget_recorded() or notify.ANY_QUEUE in topics:
+            self._scan_at = 0
+        if monotonic() >= max(self._scan_at, self._busy_scan_at if self._queues else 0):
             self._scan_queues()
 
     def _scan_queues(self) -> bool:
         """Ask the database which queues have ready tasks. Return whether any has."""
         began = monotonic()
         is_paused = claim.ready_queues()
-        ready = [name for name in is_paused if not is_paused[name] and self._queues.serves(name)]
+        ready = [name for name in is_paused if not is_paused[name] and name in self._served]
         self._queues.add(ready)
+        self._is_hinted &= not ready
         if any(is_paused.values()):
             self._executor.hand_back(lambda each: is_paused.get(each.claim.queue_name, False))
         if not ready and began - self._claimed_at > settings.IDLE_SLEEP / 2:
             # The tasks after a lull may be nothing like those before it.
             self._held.window.reset()
-        self._scan_every = pause_after_scan(began)
+        self._busy_scan_at = monotonic() + len(is_paused) * _SCAN_PAUSE_PER_QUEUE
         self._scan_at = monotonic() + self._idle.next()
         return bool(ready)
 

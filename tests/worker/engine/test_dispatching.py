@@ -200,6 +200,32 @@ def test_without_weights_all_queues_are_served_evenly(ledger):
     assert all(80 <= labels(ledger)[:300].count(queue) <= 120 for queue in "abc")
 
 
+def test_each_of_many_queues_costs_one_claim(claim_sizes):
+    enqueue_many(echo.using(queue_name=f"q{n // 2}").prepare() for n in range(300))
+
+    Worker(prefetch=1000, burst=True).run()
+
+    assert claim_sizes == [2] * 150
+
+
+@pytest.mark.parametrize("never_prefetch", [False, True])
+def test_retries_at_the_head_of_a_queue_share_it_with_first_attempts(ledger, never_prefetch):
+    def enqueue(label, number, **options):
+        return enqueue_many(mark.using(**options).prepare(label) for _ in range(number))
+
+    enqueue("low", 2, priority=Priority.LOW)
+    retries = enqueue("retry", 10) + enqueue("urgent retry", 3, priority=Priority.HIGH)
+    Task.objects.filter(pk__in=retries).update(attempts=1, failures=1)
+    enqueue("new", 6)
+    Task.objects.update(never_prefetch=never_prefetch)
+
+    Worker(threads=1, prefetch=1, burst=True).run()
+
+    started = labels(ledger)
+    assert started[:3] == ["urgent retry"] * 3
+    assert started[3:] == ["retry", "new", "new", "new"] * 2 + ["retry"] * 8 + ["low"] * 2
+
+
 def test_a_delayed_task_starts_once_it_is_due(ledger):
     with Worker():
         task = mark.using(run_after=0.5).enqueue().join(60)
