@@ -56,6 +56,17 @@ class AmbiguousLoop(Interruption):
     """A loop may have skipped items, so the task starts again without spending a retry."""
 
 
+class Suspended(Interruption):
+    """The task sleeps or waits for a value, so this attempt ends. It spends no retry."""
+
+    def __init__(self, activity: str, wait_id: int) -> None:
+        super().__init__(activity, wait_id)
+        self.activity, self.wait_id = activity, wait_id
+
+    def __str__(self) -> str:
+        return f"The task {self.activity}."
+
+
 class Unstorable(TypeError, ValueError):
     """A value cannot be stored so that it comes back unchanged."""
 

@@ -35,6 +35,12 @@ class WaitingFor(TextChoices):
 
     TASKS = "tasks", _("Other tasks")
     LIMIT = "limit", _("A limit")
+    SLEEP = "sleep", _("The end of a sleep")
+    VALUE = "value", _("A value")
+
+
+# A task that waits for one of these has begun, and will run again from its first line.
+SUSPENDED = (WaitingFor.SLEEP, WaitingFor.VALUE)
 
 
 class DependencyState(TextChoices):

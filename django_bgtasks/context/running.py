@@ -1,13 +1,16 @@
 """Defines `TaskContext`, the object that `current_task()` returns."""
 
+import asyncio
 import inspect
+import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.db.models import Manager, QuerySet
+from django.utils import timezone
 
 from django_bgtasks import codec, validators
 from django_bgtasks.context import matching
@@ -18,11 +21,12 @@ from django_bgtasks.context.sources import Items, Source
 from django_bgtasks.context.steps import NOT_STORED, Step
 from django_bgtasks.context.storage import RollbackDetector, Storage
 from django_bgtasks.context.upstream import Upstream
+from django_bgtasks.context.waits import Sleep, ValueWait
+from django_bgtasks.db import clock
 from django_bgtasks.exceptions import Unresumable
 from django_bgtasks.scheduling.durations import to_seconds
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.store.calls import StoredOptions
-from django_bgtasks.store.checkpoints import MAIN
+from django_bgtasks.store.checkpoints import MAIN, value_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +37,7 @@ _LARGEST_PROGRESS = 1e300
 
 
 class TaskContext:
-    """Gives a running task its own id and name, and its progress, checkpoint, steps and loops.
+    """Gives a running task its own id and name, and its progress, steps, loops and waits.
 
     Each method is a safe point, where a timeout or a cancellation is raised.
     """
@@ -65,7 +69,7 @@ class TaskContext:
         """How many more attempts may follow if this one fails."""
         if (attempt := self._attempt) is None:
             return 0
-        retries = attempt.definition.retries_for(StoredOptions.decode(attempt.terms))
+        retries = attempt.definition.retries_for(attempt.stored)
         return max(0, retries - attempt.failures)
 
     def set_progress(self, done: float, total: float | None = None, message: str = "") -> None:
@@ -89,9 +93,7 @@ class TaskContext:
         attempt, known = self._attempt, self._last_checkpoint
         if known is not None and not known[1].saw_rollback:
             return known[0]
-        if attempt is None or (
-            known is None and not StoredOptions.decode(attempt.terms).has_checkpoint
-        ):
+        if attempt is None or (known is None and not attempt.stored.has_checkpoint):
             return None
         text = self._top_of(attempt).storage.read(MAIN)
         self._last_checkpoint = None if text is None else codec.decode(text), RollbackDetector()
@@ -147,6 +149,53 @@ class TaskContext:
                 await sync_to_async(step.save)(result)
         self._safe_point()
         return result
+
+    def sleep(self, name: str, duration: float | timedelta | datetime) -> None:
+        """End the attempt, and run the task again after `duration`. That attempt goes on here."""
+        label, seconds = _label(name), _seconds_of(duration, "A sleep's duration")
+        self._safe_point()
+        if (top := self._scope("sleep()")) is None:
+            time.sleep(seconds)
+        else:
+            Sleep(top.current(), label).run(label, seconds)
+
+    async def asleep(self, name: str, duration: float | timedelta | datetime) -> None:
+        if self._attempt is None:
+            await asyncio.sleep(_seconds_of(duration, "A sleep's duration"))
+        else:
+            await sync_to_async(self.sleep)(name, duration)
+
+    def wait_for(
+        self,
+        name: str,
+        timeout: float | timedelta | datetime | None = None,
+        *,
+        key: str | int | None = None,
+    ) -> Any:
+        """Return the value that is sent to the task as `name`, or raise `TimeoutError`.
+
+        Until it is sent the attempt ends, as for `sleep`. `key` tells several calls apart.
+        """
+        name = value_name(name)
+        seconds = None if timeout is None else _seconds_of(timeout, "timeout")
+        if not isinstance(key, str | int | None):
+            raise TypeError(f"A wait's key must be a string or a whole number, not {key!r}.")
+        self._safe_point()
+        if (top := self._scope("wait_for()")) is None:
+            raise Unresumable(
+                f"wait_for({name!r}) needs a task that was enqueued, as nothing can be sent to a "
+                "plain call. In a test, use enqueue(), send() and run_tasks()."
+            )
+        return ValueWait(top.current(), name, key).value(seconds)
+
+    async def await_for(
+        self,
+        name: str,
+        timeout: float | timedelta | datetime | None = None,
+        *,
+        key: str | int | None = None,
+    ) -> Any:
+        return await sync_to_async(self.wait_for)(name, timeout, key=key)
 
     def iterate(
         self,
@@ -230,8 +279,15 @@ def _source_of(items: object, chunk_size: int) -> Source:
 
 def _label(name: object) -> str:
     if not isinstance(name, str) or not name:
-        raise TypeError(f"A step's or loop's name must be a string, and not empty: {name!r}.")
+        raise TypeError(f"A step's, loop's or sleep's name must be a string, not empty: {name!r}.")
     return name
+
+
+def _seconds_of(duration: object, what: str) -> float:
+    """Return the seconds of a duration, or from now until a time."""
+    if isinstance(duration, datetime):
+        duration = max(clock.aware(duration) - clock.aware(timezone.now()), timedelta())
+    return to_seconds(duration, what)
 
 
 async def _call(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> object:

@@ -16,9 +16,11 @@ NOT_STORED = object()
 class Step:
     """Tracks one call of `task.step()`. Only `stored_result` and `save` use the database."""
 
-    def __init__(self, scope: Scope, label: str) -> None:
+    kind = "step"
+
+    def __init__(self, scope: Scope, label: str, *identity: str) -> None:
         self._label = label
-        while (name := scope.row_name(f"step {label}")) in scope.steps:
+        while (name := scope.row_name(f"{self.kind} {label}", *identity)) in scope.steps:
             earlier = scope.steps[name]
             if earlier is not None and earlier.saw_rollback:
                 break
@@ -44,13 +46,16 @@ class Step:
         finally:
             innermost.reset(token)
 
-    def stored_result(self) -> Any:
+    def stored_text(self) -> str | None:
         self._transaction = RollbackDetector()
         text = self._scope.storage.read(self._name)
-        if text is None:
-            return NOT_STORED
-        self._scope.add_row(self._name)
-        return codec.decode(text)
+        if text is not None:
+            self._scope.add_row(self._name)
+        return text
+
+    def stored_result(self) -> Any:
+        text = self.stored_text()
+        return NOT_STORED if text is None else codec.decode(text)
 
     def save(self, result: object) -> None:
         try:

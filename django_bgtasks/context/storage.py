@@ -22,9 +22,11 @@ T = TypeVar("T")
 
 # Seconds that a read or write waits for a database that is away, before the task sees the error.
 OUTAGE_TIMEOUT = 60.0
+# An attempt remembers about this many rows. A task that has more queries for each.
+_MOST_KNOWN = 2000
 
 
-def _open_transactions() -> list[BaseDatabaseWrapper]:
+def open_transactions() -> list[BaseDatabaseWrapper]:
     return [db for db in connections.all(initialized_only=True) if db.in_atomic_block]
 
 
@@ -33,7 +35,7 @@ class RollbackDetector:
 
     def __init__(self) -> None:
         self._uncommitted: dict[BaseDatabaseWrapper, Callable[[], object]] = {}
-        for db in _open_transactions():
+        for db in open_transactions():
             self._uncommitted[db] = partial(self._uncommitted.pop, db, None)
             transaction.on_commit(self._uncommitted[db], db.alias)
 
@@ -56,9 +58,20 @@ class Storage:
         self.unsaved: dict[str, Callable[[], None]] = {}
         self._has_written = self._has_advanced = False
         self._began_with: tuple[str | None, Setbacks] | None = None
+        # The task's rows by name, read on first use. A value of None has to be queried.
+        self._known: dict[str, str | None] = {}
+        self._has_read = self._knows_all_names = False
         attempt.before_end = self._end
 
     def read(self, name: str) -> str | None:
+        if not self._has_read:
+            rows = self._with_retries(partial(checkpoints.read_short, self.attempt.id, _MOST_KNOWN))
+            self._known = rows | self._known
+            self._has_read, self._knows_all_names = True, len(rows) < _MOST_KNOWN
+        if name not in self._known and self._knows_all_names:
+            return None
+        if (text := self._known.get(name)) is not None:
+            return text
         return self._with_retries(partial(checkpoints.read, self.attempt.id, name))
 
     def read_group(self, group: str) -> dict[str, str]:
@@ -68,6 +81,12 @@ class Storage:
         """Store steps and loop places. Work that `advances` resets the retry and crash counts."""
         self._has_advanced |= advances
         self._write(entries, obsolete, Setbacks() if advances else None)
+
+    def write_with(self, query: Callable[[], T], name: str) -> T:
+        """Run a transaction that may store the row `name`, and reset the counts."""
+        self._note_changed([name])
+        self._has_written = True
+        return self._with_retries(query)
 
     def write_checkpoint(self, text: str) -> None:
         if self._began_with is None:
@@ -84,12 +103,22 @@ class Storage:
     ) -> None:
         # On the queue's database the write is part of the task's open transaction.
         # It cannot be part of one on another database, so it follows that one's commit.
-        for db in _open_transactions():
+        for db in open_transactions():
             if db.alias != queue_alias():
                 transaction.on_commit(partial(self._write, entries, obsolete, counts), db.alias)
                 return
+        self._note_changed([*obsolete, *(entry.name for entry in entries)])
         self._has_written = True
         self._with_retries(partial(checkpoints.write, self.attempt, entries, obsolete, counts))
+        if not queue_connection().in_atomic_block:
+            for name in obsolete:
+                self._known.pop(name, None)
+
+    def _note_changed(self, names: Collection[str]) -> None:
+        # Their values are not noted, as the task may yet roll the write back.
+        self._known.update(dict.fromkeys(names))
+        if len(self._known) > 2 * _MOST_KNOWN:
+            self._known, self._has_read, self._knows_all_names = {}, True, False
 
     def _setbacks(self) -> Setbacks:
         return self._with_retries(partial(checkpoints.setbacks, self.attempt.id))
@@ -114,7 +143,7 @@ class Storage:
         try:
             for save in list(self.unsaved.values()):
                 save()
-            if self._has_written:
+            if self._has_written and self.attempt.failures:
                 # Read back, as the task may have rolled back the write that reset it.
                 self.attempt.failures = self._setbacks().failures
         except (Exception, ClaimLost) as error:

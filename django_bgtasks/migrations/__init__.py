@@ -8,7 +8,10 @@ from django_bgtasks.db import dialect_of
 
 
 class TuneTables(Operation):
-    """Sets the storage options that a model cannot state."""
+    """Sets the storage options that a model cannot state, for the named models or else for all."""
+
+    def __init__(self, *models: str) -> None:
+        self.models = models
 
     def state_forwards(self, app_label: str, state: ProjectState) -> None:
         pass
@@ -22,7 +25,8 @@ class TuneTables(Operation):
     ) -> None:
         db, app = schema_editor.connection, to_state.apps.get_app_config(app_label)
         if self.allow_migrate_model(db.alias, app.get_model("Task")):
-            tables = [model._meta.db_table for model in app.get_models()]
+            models = map(app.get_model, self.models) if self.models else app.get_models()
+            tables = [model._meta.db_table for model in models]
             for statement in dialect_of(db).storage_sql(db, tables):
                 schema_editor.execute(statement)
 

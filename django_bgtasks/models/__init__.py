@@ -7,6 +7,7 @@ from django_bgtasks.models.release import Release
 from django_bgtasks.models.schedule import Schedule
 from django_bgtasks.models.tally import Tally
 from django_bgtasks.models.task import Task
+from django_bgtasks.models.waits import Message, Wait
 from django_bgtasks.models.worker import WorkerProcess
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Dependency",
     "Limit",
     "LimitStart",
+    "Message",
     "Progress",
     "Queue",
     "Release",
@@ -22,5 +24,6 @@ __all__ = [
     "Tally",
     "Task",
     "TaskError",
+    "Wait",
     "WorkerProcess",
 ]

@@ -18,12 +18,13 @@ from django_bgtasks.models.base import InstantField, RowQuerySet, TrackedRow, ac
 from django_bgtasks.models.indexes import PartialIndex
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.scheduling.durations import to_seconds
-from django_bgtasks.status import ENDED, IN_STATUS_INDEX, Status, WaitingFor, status_in
+from django_bgtasks.status import ENDED, IN_STATUS_INDEX, SUSPENDED, Status, WaitingFor, status_in
 
 if TYPE_CHECKING:
     from django_bgtasks.models.blocking import Dependency
     from django_bgtasks.models.history import Checkpoint, Progress, TaskError
     from django_bgtasks.models.schedule import Schedule
+    from django_bgtasks.models.waits import Message, Wait
 
 
 class TaskQuerySet(RowQuerySet["Task"]):
@@ -60,6 +61,20 @@ class TaskQuerySet(RowQuerySet["Task"]):
         return actions.run_now(self)
 
     @action
+    def wake(self) -> int:
+        """End the sleeps of the tasks that are asleep. Return how many changed."""
+        from django_bgtasks.store import waits
+
+        return waits.end_sleeps(self)
+
+    @action
+    def send(self, name: str, value: object = None) -> int:
+        """Send a value for `wait_for(name)`. Return how many tasks it was stored for."""
+        from django_bgtasks.store import waits
+
+        return waits.send(self, name, value)
+
+    @action
     def delete(self) -> tuple[int, dict[str, int]]:
         """Delete the tasks that are not running, and cancel what still waits for them."""
         from django_bgtasks.store import actions
@@ -78,6 +93,14 @@ class TaskQuerySet(RowQuerySet["Task"]):
     @action
     async def arun_now(self) -> int:
         return await sync_to_async(self.run_now)()
+
+    @action
+    async def awake(self) -> int:
+        return await sync_to_async(self.wake)()
+
+    @action
+    async def asend(self, name: str, value: object = None) -> int:
+        return await sync_to_async(self.send)(name, value)
 
 
 class TaskManager(models.Manager["Task", TaskQuerySet]):
@@ -149,6 +172,8 @@ class Task(TrackedRow):
     schedule_id: int | None
     errors: "models.Manager[TaskError]"
     checkpoints: "models.Manager[Checkpoint]"
+    waits: "models.Manager[Wait]"
+    messages: "models.Manager[Message]"
     dependencies: "models.Manager[Dependency]"
     dependants: "models.Manager[Dependency]"
 
@@ -160,7 +185,11 @@ class Task(TrackedRow):
         db_table = "bgtasks_task"
         verbose_name = _("task")
         verbose_name_plural = _("tasks")
-        permissions = [("retry_task", "Can retry task"), ("cancel_task", "Can cancel task")]
+        permissions = [
+            ("retry_task", "Can retry task"),
+            ("cancel_task", "Can cancel task"),
+            ("wake_task", "Can end a task's sleep or send it a value"),
+        ]
         # Each index holds only the rows that its readers look for, so a plain task is in the
         # primary key and one other index at a time.
         indexes = [
@@ -261,6 +290,13 @@ class Task(TrackedRow):
         return getattr(self, "progress_row", None)
 
     @property
+    def wait(self) -> "Wait | None":
+        """Return the sleep or the `wait_for()` that the task is suspended at."""
+        if self.waiting_for not in SUSPENDED:
+            return None
+        return self.waits.db_manager(queue_alias()).filter(kind=self.waiting_for).last()
+
+    @property
     def has_ended(self) -> bool:
         return self.status in ENDED
 
@@ -286,6 +322,16 @@ class Task(TrackedRow):
         return self._apply(actions.run_now)
 
     @action
+    def wake(self) -> bool:
+        """End the task's sleep. Return whether it was asleep."""
+        return self._apply(TaskQuerySet.wake)
+
+    @action
+    def send(self, name: str, value: object = None) -> bool:
+        """Send a value for `wait_for(name)`. Return False if it has succeeded or was cancelled."""
+        return bool(self._as_queryset().send(name, value))
+
+    @action
     def join(self, timeout: float | timedelta | None = None) -> Self:
         """Wait until the task ends and return it, refreshed, or raise `TimeoutError`."""
         for pause in self._pauses(timeout):
@@ -305,6 +351,14 @@ class Task(TrackedRow):
     @action
     async def arun_now(self) -> bool:
         return await sync_to_async(self.run_now)()
+
+    @action
+    async def awake(self) -> bool:
+        return await sync_to_async(self.wake)()
+
+    @action
+    async def asend(self, name: str, value: object = None) -> bool:
+        return await sync_to_async(self.send)(name, value)
 
     @action
     async def ajoin(self, timeout: float | timedelta | None = None) -> Self:

@@ -41,7 +41,7 @@ class TaskSummary(Struct):
     name: str
     title: str | None
     status: TaskStatus
-    waiting_for: Literal["tasks", "limit"] | None
+    waiting_for: Literal["tasks", "limit", "sleep", "value"] | None
     cancel_requested: bool
     queue_name: str
     priority: int
@@ -77,6 +77,13 @@ class TaskError(Struct):
     created_at: Time
 
 
+class TaskWait(Struct):
+    """The sleep or the `wait_for()` that a task is suspended at."""
+
+    name: str
+    due_at: Annotated[Time | None, Meta(description="When it ends or times out, if ever.")]
+
+
 class TaskDetail(TaskSummary):
     """A task with its arguments, result, progress and errors."""
 
@@ -85,6 +92,7 @@ class TaskDetail(TaskSummary):
     kwargs: dict[str, JSON] | None
     result: JSON
     progress: TaskProgress | None
+    wait: TaskWait | None
     error: Annotated[TaskError | None, Meta(description="The last error.")]
     errors: Annotated[list[TaskError], Meta(description=f"The last {MAX_ERRORS}, oldest first.")]
     depends_on: Annotated[list[int], Meta(description=f"The first {MAX_DEPENDENCIES}.")]
@@ -189,6 +197,7 @@ def detail(task: Task) -> TaskDetail:
         **_call(task.name, task.payload),
         result=result,
         progress=progress and _build(TaskProgress, progress),
+        wait=(wait := task.wait) and _build(TaskWait, wait),
         error=errors[-1] if errors else None,
         errors=errors,
         depends_on=list(parents.values_list("parent_id", flat=True)[:MAX_DEPENDENCIES]),

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 
-from django_bgtasks.exceptions import Interruption, Retry
-from django_bgtasks.store.calls import StoredOptions
+from django_bgtasks.exceptions import Interruption, Retry, Suspended
+from django_bgtasks.store.calls import NO_STORED_OPTIONS, StoredOptions
 
 LONGEST_MESSAGE = 2_000
 LONGEST_TRACEBACK = 20_000
@@ -61,6 +61,7 @@ class Verdict(Enum):
     SUCCEEDED = auto()
     FAILED = auto()
     RETRY = auto()
+    # It asked to run again later: after a delay, a sleep or a wait for a value.
     SNOOZED = auto()
     # Stopped from outside, by a deploy or a cancel. It spends no retry.
     INTERRUPTED = auto()
@@ -80,6 +81,8 @@ class Outcome(msgspec.Struct, frozen=True, gc=False):
     result: str | None = None
     problem: Problem | None = None
     delay: float = 0.0
+    # The `Wait` that the task is suspended at.
+    wait_id: int | None = None
 
     @property
     def is_plain_success(self) -> bool:
@@ -190,23 +193,40 @@ class Attempt(msgspec.Struct, eq=False):
     before_end: Callable[[], None] | None = None
     # The timeout or cancellation to raise at the next safe point.
     interruption: Interruption | None = None
+    # Raised again at each safe point and at the end, in case the task has caught it.
+    suspension: Suspended | None = None
     passes_safe_points: bool = False
     in_body: bool = False
     # The interruption was raised into the body. Whatever surfaces then, that is the reason.
     was_forced: bool = False
     announcer: Announcer | None = None
+    _stored: StoredOptions | None = None
+
+    @property
+    def stored(self) -> StoredOptions:
+        """The options in `terms`, which are decoded on first use."""
+        if self.terms is None:
+            return NO_STORED_OPTIONS
+        if self._stored is None:
+            self._stored = StoredOptions.decode(self.terms)
+        return self._stored
 
     def safe_point(self) -> None:
-        """Raise the timeout or cancellation that is waiting for this task, if one is."""
+        """Raise the timeout, cancellation or suspension that is waiting, if one is."""
         self.passes_safe_points = True
         if self.interruption is not None:
             raise self.interruption
+        if self.suspension is not None:
+            raise self.suspension
 
     def reason_for(self, error: BaseException) -> BaseException:
         """Return why the attempt ended, given what its body raised."""
         if self.was_forced and self.interruption is not None and error is not self.interruption:
             # The traceback shows where the body was stuck.
             return self.interruption.with_traceback(error.__traceback__)
+        if self.suspension is not None and isinstance(error, BaseExceptionGroup):
+            # A `TaskGroup` has wrapped it.
+            return error if error.split(Suspended)[1] else self.suspension
         return error
 
 

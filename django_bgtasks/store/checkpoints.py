@@ -1,6 +1,7 @@
 """Reads and writes the rows that a retry resumes from. Only the claim's holder can write them.
 
-The models are imported where they are used, as `current_task()` must work before the apps load.
+It uses no model: `current_task()` must work before the apps load, and the ORM would take longer to
+build these statements than they take to run.
 """
 
 from collections.abc import Collection
@@ -8,17 +9,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from django_bgtasks import validators
 from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.alias import queue_connection
-from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import batches
-from django_bgtasks.db.transactions import locking, transactional
+from django_bgtasks.db.dialect import Parameters
+from django_bgtasks.db.sql import batches, execute, fetch, marks
+from django_bgtasks.db.transactions import for_update, transactional
 from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.store.attempt import Attempt
 from django_bgtasks.store.calls import StoredOptions
 
 # The name of the row of `task.checkpoint()`. Those of steps and loops end in a digest.
 MAIN = "checkpoint"
+# The bytes of a value that is read before it is asked for.
+_LONGEST_SHORT = 500
 
 
 class Entry(NamedTuple):
@@ -37,54 +41,107 @@ class Setbacks(NamedTuple):
     crashes: int = 0
 
 
-def read(task_id: int, name: str) -> str | None:
-    from django_bgtasks.models import Checkpoint
+class Held(NamedTuple):
+    """Holds the columns of a task that an attempt has locked."""
 
-    rows = Checkpoint.objects.filter(task_id=task_id, name=name)
-    return next(iter(rows.values_list("value", flat=True)), None)
+    id: int
+    counts: Setbacks
+    terms: str | None
+
+
+def value_name(name: object, what: str = "A value's name") -> str:
+    """Return the one form of a name that a sender and a task may type differently."""
+    text = validators.text(validators.NAME_LENGTH)
+    if not (cleaned := text(" ".join(text(name, what).casefold().split()), what)):
+        raise ValueError(f"{what} cannot be empty.")
+    return cleaned
+
+
+def read(task_id: int, name: str) -> str | None:
+    sql = "SELECT value FROM bgtasks_checkpoint WHERE task_id = %s AND name = %s"
+    return next((value for (value,) in fetch(sql, [task_id, name])), None)
+
+
+def read_short(task_id: int, limit: int) -> dict[str, str | None]:
+    """Return up to `limit` of a task's rows by name, with None in place of each long value."""
+    is_short = f"{queue_dialect().byte_length_sql('value')} <= {_LONGEST_SHORT}"
+    sql = f"""
+        SELECT name, CASE WHEN {is_short} THEN value END FROM bgtasks_checkpoint
+        WHERE task_id = %s ORDER BY name LIMIT %s"""
+    return dict(fetch(sql, [task_id, limit]))
 
 
 def read_group(task_id: int, group: str) -> dict[str, str]:
-    from django_bgtasks.models import Checkpoint
-
-    rows = Checkpoint.objects.filter(task_id=task_id, scope=group)
-    return dict(rows.values_list("name", "value"))
+    sql = "SELECT name, value FROM bgtasks_checkpoint WHERE task_id = %s AND scope = %s"
+    return dict(fetch(sql, [task_id, group]))
 
 
 def setbacks(task_id: int) -> Setbacks:
-    from django_bgtasks.models import Task
-
-    rows = Task.rows.filter(pk=task_id).values_list("failures", "crashes")
+    rows = fetch("SELECT failures, crashes FROM bgtasks_task WHERE id = %s", [task_id])
     return Setbacks(*next(iter(rows), ()))
 
 
-@transactional
 def write(
     attempt: Attempt, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
 ) -> None:
     """Store `entries`, drop the `obsolete` names, and set the task's counts if they are given."""
-    from django_bgtasks.models import Checkpoint, Task
-    from django_bgtasks.store import transitions
+    if len(entries) == 1 and not obsolete and queue_connection().get_autocommit():
+        [entry] = entries
+        if entry.name != MAIN and _write_alone(attempt, entry, counts):
+            return
+    _write_in_steps(attempt, entries, obsolete, counts)
 
+
+def _write_alone(attempt: Attempt, entry: Entry, counts: Setbacks | None) -> bool:
+    """Store a row with one statement, if the claim holds and the counts need no change."""
+    has_counts = "" if counts is None else "AND failures = {:d} AND crashes = {:d}".format(*counts)
+    source = f"""
+        SELECT id, %s, %s, %s, {queue_dialect().now_sql()} FROM bgtasks_task
+        WHERE id = %s AND claim = %s {has_counts} {for_update()}"""
+    return _upsert(source, [*entry, attempt.id, attempt.claim.token]) > 0
+
+
+@transactional
+def _write_in_steps(
+    attempt: Attempt, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
+) -> None:
+    write_held(hold(attempt), entries, obsolete, counts)
+
+
+def hold(attempt: Attempt) -> Held:
+    """Lock the attempt's task, which keeps the claim good until the commit."""
     queue_dialect().set_keepalives(queue_connection())
-    # The lock keeps the claim good until the commit.
-    locked = locking(Task.rows.filter(pk=attempt.id), skip_locked=False)
-    row = next(iter(locked.values("claim", "failures", "crashes", "terms")), None)
-    if row is None or row["claim"] != attempt.claim.token:
-        raise ClaimLost(f"Task {attempt.id} now belongs to another attempt, so nothing was saved.")
+    sql = f"SELECT claim, failures, crashes, terms FROM bgtasks_task WHERE id = %s {for_update()}"
+    for token, failures, crashes, terms in fetch(sql, [attempt.id]):
+        if token == attempt.claim.token:
+            return Held(attempt.id, Setbacks(failures, crashes), terms)
+    raise ClaimLost(f"Task {attempt.id} now belongs to another attempt, so nothing was saved.")
 
-    wanted: dict[str, object] = {} if counts is None else counts._asdict()
+
+def write_held(
+    task: Held, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
+) -> None:
+    """Do what `write` does, in the transaction that holds the task."""
+    counts, terms = counts or task.counts, task.terms
     if any(entry.name == MAIN for entry in entries):
-        wanted["terms"] = replace(StoredOptions.decode(row["terms"]), has_checkpoint=True).encode()
-    if changes := {name: value for name, value in wanted.items() if value != dict(row)[name]}:
-        transitions.update([attempt.id], **changes)
-
+        terms = replace(StoredOptions.decode(terms), has_checkpoint=True).encode()
+    if (counts, terms) != (task.counts, task.terms):
+        sql = "UPDATE bgtasks_task SET failures = %s, crashes = %s, terms = %s WHERE id = %s"
+        execute(sql, [*counts, terms, task.id])
     for names in batches(obsolete):
-        Checkpoint.objects.filter(task_id=attempt.id, name__in=names).delete()
-    has_target = queue_connection().features.supports_update_conflicts_with_target
-    Checkpoint.objects.bulk_create(
-        [Checkpoint(task_id=attempt.id, updated_at=Now(), **entry._asdict()) for entry in entries],
-        update_conflicts=True,
-        update_fields=["value", "updated_at"],
-        unique_fields=["task", "name"] if has_target else None,
-    )
+        sql = f"DELETE FROM bgtasks_checkpoint WHERE task_id = %s AND name IN ({marks(names)})"
+        execute(sql, [task.id, *names])
+    if entries:
+        row = f"({task.id:d}, %s, %s, %s, {queue_dialect().now_sql()})"
+        values = [value for entry in entries for value in entry]
+        _upsert(f"VALUES {', '.join([row] * len(entries))}", values)
+
+
+def _upsert(source: str, params: Parameters) -> int:
+    if queue_connection().features.supports_update_conflicts_with_target:
+        update = """ON CONFLICT (task_id, name)
+            DO UPDATE SET value = excluded.value, updated_at = excluded.updated_at"""
+    else:
+        update = "ON DUPLICATE KEY UPDATE value = VALUES(value), updated_at = VALUES(updated_at)"
+    head = "INSERT INTO bgtasks_checkpoint (task_id, name, value, scope, updated_at)"
+    return execute(f"{head} {source} {update}", params)

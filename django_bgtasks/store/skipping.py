@@ -1,13 +1,15 @@
 """Skips the waits of tasks and schedules, so that a test need not sleep."""
 
+from collections.abc import Collection
+
 from django.db.models import QuerySet
 
 from django_bgtasks.conf import settings
 from django_bgtasks.db import clock
 from django_bgtasks.db.fields import Now, SecondsUntil
 from django_bgtasks.db.transactions import transactional
-from django_bgtasks.models import AdmissionRequest, LimitStart, Schedule, Task
-from django_bgtasks.status import Status
+from django_bgtasks.models import AdmissionRequest, LimitStart, Schedule, Task, Wait
+from django_bgtasks.status import Status, WaitingFor
 from django_bgtasks.store.schedules import editing, validation
 
 # Seconds to jump past the due time, as SQLite's clock rounds to milliseconds.
@@ -15,18 +17,23 @@ _MARGIN = 0.002
 
 
 @transactional
-def skip_next_wait(unfinished: QuerySet[Task]) -> bool:
+def skip_next_wait(unfinished: QuerySet[Task], kinds: Collection[WaitingFor]) -> bool:
     """Reset the rates, or else jump to the next due time. Return False if nothing is waiting."""
     if LimitStart.objects.all().delete()[0]:
         AdmissionRequest.objects.update(due_at=Now())
         return True
-    scheduled = unfinished.filter(status=Status.SCHEDULED).order_by("run_after")
-    if (seconds := scheduled.values_list(SecondsUntil("run_after"), flat=True).first()) is None:
+    scheduled = unfinished.filter(status=Status.SCHEDULED)
+    waits = Wait.objects.filter(task__in=unfinished, kind__in=kinds, due_at__isnull=False)
+    times = [
+        *scheduled.order_by("run_after").values_list(SecondsUntil("run_after"), flat=True)[:1],
+        *waits.order_by("due_at").values_list(SecondsUntil("due_at"), flat=True)[:1],
+    ]
+    if not times:
         return False
     # All move together, so that they keep their order and their expiry.
-    for column in ("run_after", "expires_at"):
-        sooner = Now(SecondsUntil(column) - (max(seconds, 0) + _MARGIN))
-        unfinished.filter(**{f"{column}__gt": Now()}).update(**{column: sooner})
+    for rows, column in ((unfinished, "run_after"), (unfinished, "expires_at"), (waits, "due_at")):
+        sooner = Now(SecondsUntil(column) - (max(min(times), 0) + _MARGIN))
+        rows.filter(**{f"{column}__gt": Now()}).update(**{column: sooner})
     unfinished.exclude(unknown_since=None).update(unknown_since=Now(-settings.UNKNOWN_AFTER - 1))
     return True
 

@@ -4,12 +4,13 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 from django_bgtasks.conf import settings
+from django_bgtasks.store import eager
 from django_bgtasks.task import enqueuing
 from django_bgtasks.testing.running import MAX_ATTEMPTS
 
 
 def install() -> None:
-    enqueuing.run_eagerly = _run
+    enqueuing.run_eagerly = eager.run = _run
     checks.register(_check_not_eager, "bgtasks", deploy=True)
 
 

@@ -3,7 +3,7 @@
 import threading
 from asyncio import CancelledError
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from asgiref.sync import async_to_sync
@@ -15,7 +15,7 @@ from django_bgtasks.db.sql import among
 from django_bgtasks.db.travel import moved_time
 from django_bgtasks.exceptions import Interruption
 from django_bgtasks.models import Queue, Task
-from django_bgtasks.status import Status
+from django_bgtasks.status import SUSPENDED, Status, WaitingFor
 from django_bgtasks.store import claim, complete, next_due, skipping
 from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Verdict
 from django_bgtasks.store.schedules import declarations
@@ -56,7 +56,7 @@ def drain(
     if moved_time() is not None:
         declarations.store_declared(declarations.LocalRelease(), own_id=0)
         skipping.rewind_schedules()
-    due = _due_tasks(unfinished, HOUSEKEEPING_STEPS, delayed)
+    due = _due_tasks(unfinished, HOUSEKEEPING_STEPS, SUSPENDED if delayed else None)
     return _run_all(due, unfinished.count() + max_attempts, raise_failures)
 
 
@@ -68,7 +68,8 @@ def drain_from(ids: list[int], max_attempts: int) -> None:
     unfinished = _unfinished_in(None).filter(Q(pk__in=among(ids)) | Q(pk__gt=newest))
     # A task that enqueues itself would overflow the stack, so the outer call runs the new one.
     unfinished = unfinished.exclude(name__in=_running.names)
-    due = _due_tasks(unfinished, _EAGER_STEPS, delayed=True)
+    # A value can be sent only once `enqueue()` has returned, so no wait for one times out.
+    due = _due_tasks(unfinished, _EAGER_STEPS, skipped=[WaitingFor.SLEEP])
     _run_all(due, len(ids) * _EAGER_ATTEMPTS + max_attempts, raise_failures=False)
 
 
@@ -109,17 +110,22 @@ def _unfinished_in(queues: str | Iterable[str] | None) -> QuerySet[Task]:
 
 
 def _due_tasks(
-    unfinished: QuerySet[Task], steps: Mapping[str, Callable[[], int]], delayed: bool
+    unfinished: QuerySet[Task],
+    steps: Mapping[str, Callable[[], int]],
+    skipped: Collection[WaitingFor] | None,
 ) -> Iterator[tuple[int, str, str]]:
-    """Do the housekeeping that is due, yield the most urgent task of all queues, and repeat."""
-    ready = unfinished.filter(status=Status.READY).order_by("claim_order", "id")
+    """Do the housekeeping that is due, yield the most urgent task of all queues, and repeat.
+
+    Unless `skipped` is None, skip delays, rates, and those kinds of wait.
+    """
+    ready = unfinished.filter(status=Status.READY).order_by("-priority", "id")
     while True:
         due_in = next_due.read()._asdict()
         if sum(step() for name, step in steps.items() if due_in[name] <= 0):
             continue
         if first := ready.values_list("id", "name", "queue_name").first():
             yield first
-        elif not (delayed and skipping.skip_next_wait(unfinished)):
+        elif skipped is None or not skipping.skip_next_wait(unfinished, skipped):
             return
 
 

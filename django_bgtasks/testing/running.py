@@ -16,9 +16,9 @@ def run_tasks(
 ) -> int:
     """Run tasks, one at a time, until none is due. Return how many attempts that took.
 
-    `delayed` skips the waits for delays, retries and rates. `raise_failures` raises the exception
-    of the first task that fails for good. `max_attempts` is how many are allowed beyond one for
-    each task that is already there.
+    `delayed` skips the waits for delays, retries, rates, sleeps and timeouts of `wait_for()`.
+    `raise_failures` raises the exception of the first task that fails for good. `max_attempts` is
+    how many are allowed beyond one for each task that is already there.
     """
     # Imported here, so that a conftest.py can import this package before Django is set up.
     from django_bgtasks.testing.inline_worker import drain

@@ -9,10 +9,17 @@ from django_bgtasks import codec, registry, signals, tracing
 from django_bgtasks.conf import settings
 from django_bgtasks.context import context_of
 from django_bgtasks.db import errors
-from django_bgtasks.exceptions import Fail, Interruption, Retry, Snooze, TaskTimeout, Undecodable
+from django_bgtasks.exceptions import (
+    Fail,
+    Interruption,
+    Retry,
+    Snooze,
+    Suspended,
+    TaskTimeout,
+    Undecodable,
+)
 from django_bgtasks.scheduling import backoff
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, RunOptions, Verdict
-from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.worker.logs import logger
 from django_bgtasks.worker.reused_connection import NoConnection
 
@@ -33,8 +40,8 @@ def retry_or_fail(*, failures: int, retries: int) -> Verdict:
 
 def of_result(attempt: Attempt, result: object) -> Outcome:
     """Return the outcome of a body that returned `result`, or raise if that is no success."""
-    if attempt.was_forced:
-        # The body swallowed its timeout or cancellation, so raise that again.
+    if attempt.was_forced or attempt.suspension is not None:
+        # The body swallowed its timeout, cancellation or suspension, so raise that again.
         attempt.safe_point()
     if result is None:
         return SUCCEEDED
@@ -74,6 +81,9 @@ def decide(attempt: Attempt, error: BaseException) -> Outcome:
         message = "%s #%d snoozes for %g s"
         logger.log(success_level(), message, attempt.name, attempt.id, error.delay)
         return Outcome(Verdict.SNOOZED, delay=error.delay)
+    if isinstance(error, Suspended):
+        logger.log(success_level(), "%s #%d %s", attempt.name, attempt.id, error.activity)
+        return Outcome(Verdict.SNOOZED, wait_id=error.wait_id)
     problem = Problem.of(error)
     if _spends_no_retry(attempt, error):
         message = "%s #%d was stopped on attempt %d: %s"
@@ -109,7 +119,7 @@ def of_unknown(attempt: Attempt) -> Outcome:
 
 def retries(attempt: Attempt) -> int:
     """Return how many retries the attempt's task may spend in all."""
-    return attempt.definition.retries_for(StoredOptions.decode(attempt.terms))
+    return attempt.definition.retries_for(attempt.stored)
 
 
 def has_retries_left(attempt: Attempt) -> bool:
@@ -173,7 +183,7 @@ def _spends_no_retry(attempt: Attempt, error: BaseException) -> bool:
     if isinstance(error, Interruption):
         return not isinstance(error, TaskTimeout)
     # With on_crash="fail", a body that has begun runs again only by the task's own `retries`.
-    if isinstance(error, Fail | Retry) or StoredOptions.decode(attempt.terms).fail_on_crash:
+    if isinstance(error, Fail | Retry) or attempt.stored.fail_on_crash:
         return False
     may_conflict = attempt.is_atomic and attempt.number - attempt.failures <= _FREE_CONFLICTS
     return any(
@@ -192,4 +202,4 @@ def _with_causes(error: BaseException) -> list[BaseException]:
 
 
 def _options(attempt: Attempt) -> RunOptions:
-    return attempt.definition.options_for(StoredOptions.decode(attempt.terms))
+    return attempt.definition.options_for(attempt.stored)

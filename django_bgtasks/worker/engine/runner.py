@@ -13,7 +13,6 @@ from django_bgtasks.codec import decode_call, needs_database
 from django_bgtasks.context import context_of
 from django_bgtasks.signals import task_started, task_succeeded
 from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Outcome, current_attempt
-from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.engine import atomic, event_loops, force, outcomes
 from django_bgtasks.worker.logs import logger
@@ -58,9 +57,7 @@ class Runner:
             if self._has_middleware or task_started.receivers:
                 with ExitStack() as stack:
                     try:
-                        middleware.enter_all(
-                            stack, context_of(attempt), _captured_by_middleware(attempt)
-                        )
+                        middleware.enter_all(stack, context_of(attempt), attempt.stored.captured)
                         _announce_start(attempt)
                         result = call(attempt)
                     except BaseException as error:
@@ -85,7 +82,7 @@ class Runner:
                 async with AsyncExitStack() as stack:
                     try:
                         await middleware.aenter_all(
-                            stack, context_of(attempt), _captured_by_middleware(attempt)
+                            stack, context_of(attempt), attempt.stored.captured
                         )
                         if task_started.receivers:
                             await sync_to_async(_announce_start)(attempt)
@@ -181,7 +178,7 @@ async def _acall(attempt: Attempt) -> object:
         args, kwargs = await sync_to_async(lambda: (task.args, task.kwargs))()
     else:
         args, kwargs = decode_call(attempt.payload)
-    if attempt.terms is not None and StoredOptions.decode(attempt.terms).has_checkpoint:
+    if attempt.terms is not None and attempt.stored.has_checkpoint:
         # Read it now, so that `last_checkpoint` needs no query on the event loop.
         await context_of(attempt).alast_checkpoint()
     try:
@@ -191,10 +188,6 @@ async def _acall(attempt: Attempt) -> object:
         attempt.in_body = False
     attempt.outcome = outcomes.of_result(attempt, result)
     return result
-
-
-def _captured_by_middleware(attempt: Attempt) -> str | None:
-    return StoredOptions.decode(attempt.terms).captured
 
 
 def _announce_start(attempt: Attempt) -> None:

@@ -11,7 +11,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks.scheduling import backoff
 from django_bgtasks.store.attempt import Attempt, Outcome, Problem, Verdict
-from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.worker.engine import outcomes
 from django_bgtasks.worker.engine.held import HeldTasks
 from django_bgtasks.worker.engine.lifecycle import Lifecycle
@@ -97,9 +96,8 @@ class RunningTasks:
             return False
         self._begun_ids[index] = attempt.id
         timeout = definition.resolved.timeout
-        if attempt.terms is not None:
-            given = StoredOptions.decode(attempt.terms).timeout
-            timeout = timeout if given is None else given
+        if attempt.terms is not None and attempt.stored.timeout is not None:
+            timeout = attempt.stored.timeout
         if timeout:
             slot.set_deadline(attempt, timeout)
         slot.attempt = attempt
@@ -112,7 +110,7 @@ class RunningTasks:
             slot.has_deadline, slot.deadline.at = False, 0
         if attempt.context is not None or attempt.announcer is not None:
             # These refer back to the attempt, which would then wait for the garbage collector.
-            attempt.context = attempt.announcer = attempt.before_end = None
+            attempt.context = attempt.announcer = attempt.before_end = attempt.suspension = None
         self._held.end(attempt)
 
     def on_worker_error(self, attempt: Attempt, error: BaseException) -> None:

@@ -1,0 +1,222 @@
+"""Suspends tasks that sleep or wait for a value, and wakes them.
+
+Whoever decides whether a task may go on holds its lock: the attempt in `poll`, the completer in
+`suspend`, and housekeeping. So a message is either seen before the task is suspended, or wakes it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from itertools import count
+from typing import NamedTuple
+
+from django.db.models import QuerySet
+
+from django_bgtasks import codec
+from django_bgtasks.conf import settings
+from django_bgtasks.db import notify, queue_dialect
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.fields import Now
+from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, fetch_by_index, id_list
+from django_bgtasks.db.transactions import BATCH, transactional
+from django_bgtasks.models import Task
+from django_bgtasks.status import CANCELLABLE, SUSPENDED, WaitingFor
+from django_bgtasks.store import checkpoints, eager, transitions
+from django_bgtasks.store.attempt import Attempt
+from django_bgtasks.store.checkpoints import Entry, Setbacks, value_name
+from django_bgtasks.store.transitions import LockedTask
+
+# The checkpoint of a sleep that has ended, or of a wait that timed out. No value encodes to it.
+NO_VALUE = ""
+# SQLite takes no more.
+_LONGEST_UNION = 500
+
+
+class Request(NamedTuple):
+    """Describes one call of `sleep()` or `wait_for()`."""
+
+    step: str
+    kind: WaitingFor
+    name: str
+    # None waits for ever.
+    seconds: float | None
+
+
+class _DueRow(NamedTuple):
+    """A wait or a message that housekeeping has to act on."""
+
+    id: int
+    task_id: int
+    name: str
+
+
+def send(tasks: QuerySet[Task], name: str, value: object) -> int:
+    """Give a value to each task that has neither succeeded nor been cancelled. Return how many."""
+    name, text = value_name(name), codec.encode(value)
+    rows = tasks.using(queue_alias()).values_list("pk", "status")
+    ids = sorted({task_id for task_id, status in rows if status in CANCELLABLE})
+    if ids:
+        _insert_messages(ids, name, text)
+        if settings.EAGER:
+            eager.run(ids)
+    return len(ids)
+
+
+@transactional
+def _insert_messages(ids: list[int], name: str, text: str) -> None:
+    for batch in batches(ids, _LONGEST_UNION):
+        # The value is sent once, however many tasks get it. On MySQL, selecting from the task
+        # table would lock its rows.
+        rows = " UNION ALL ".join(["SELECT %s AS id"] + ["SELECT %s"] * (len(batch) - 1))
+        sql = f"""
+            INSERT INTO bgtasks_message (task_id, name, value, due_at)
+            SELECT id, %s, %s, {queue_dialect().now_sql()} FROM ({rows}) AS given"""
+        execute(sql, [name, text, *batch])
+    notify.wake([notify.HOUSEKEEPING])
+
+
+def end_sleeps(tasks: QuerySet[Task], on_batch: Callable[[int], object] | None = None) -> int:
+    """Wake those of the tasks that are asleep. Return how many."""
+    rows = tasks.using(queue_alias()).values_list("pk", "waiting_for")
+    total = 0
+    for ids in batches(sorted({task_id for task_id, kind in rows if kind == WaitingFor.SLEEP})):
+        total += (changed := _end_sleeps(ids))
+        if on_batch is not None:
+            on_batch(changed)
+    return total
+
+
+@transactional
+def _end_sleeps(ids: list[int]) -> int:
+    tasks = [row for row in transitions.lock(ids, wait=True) if row.waiting_for == WaitingFor.SLEEP]
+    if tasks:
+        theirs = f"task_id IN ({id_list(task.id for task in tasks)})"
+        sleeps = fetch(f"SELECT id FROM bgtasks_wait WHERE {theirs} AND kind = 'sleep'")
+        _mark_over([wait_id for (wait_id,) in sleeps])
+        _wake(tasks)
+    return len(tasks)
+
+
+@transactional
+def poll(attempt: Attempt, request: Request) -> str | int:
+    """Store and return the checkpoint of a wait that has ended. Otherwise return the wait's id."""
+    held = checkpoints.hold(attempt)
+    # An earlier call may have committed, with only its reply lost.
+    if (text := checkpoints.read(attempt.id, request.step)) is not None:
+        return text
+    wait_id, is_over = _find(attempt.id, request.step) or (None, request.seconds == 0)
+    if request.kind == WaitingFor.VALUE:
+        text = _take_message(attempt.id, request.name)
+    if text is None and not is_over:
+        return wait_id or _begin(attempt.id, request)
+    delete_by_id("bgtasks_wait", [wait_id] if wait_id else [])
+    entry = Entry(request.step, text or NO_VALUE)
+    checkpoints.write_held(held, [entry], (), Setbacks())
+    return entry.value
+
+
+def _find(task_id: int, step: str) -> tuple[int, bool] | None:
+    """Return the id of a wait that has begun, and whether its time is up."""
+    sql = f"""
+        SELECT id, is_over OR due_at <= {queue_dialect().now_sql()} FROM bgtasks_wait
+        WHERE task_id = %s AND step = %s"""
+    return next(((pk, bool(is_over)) for pk, is_over in fetch(sql, [task_id, step])), None)
+
+
+def _begin(task_id: int, request: Request) -> int:
+    due_at = "NULL" if request.seconds is None else queue_dialect().now_sql(f"{request.seconds:f}")
+    sql = f"""
+        INSERT INTO bgtasks_wait (task_id, step, kind, name, due_at)
+        VALUES (%s, %s, %s, %s, {due_at})"""
+    execute(sql, [task_id, request.step, request.kind.value, request.name])
+    found = _find(task_id, request.step)
+    assert found is not None
+    return found[0]
+
+
+def _take_message(task_id: int, name: str) -> str | None:
+    """Delete the task's oldest message of this name, and return its value."""
+    sql = """
+        SELECT id, value FROM bgtasks_message WHERE task_id = %s AND name = %s
+        ORDER BY task_id, name, id LIMIT 1"""
+    for message_id, value in fetch(sql, [task_id, name]):
+        delete_by_id("bgtasks_message", [message_id])
+        return str(value)
+    return None
+
+
+def suspend(wait_ids: Mapping[LockedTask, int | None], **changes: object) -> None:
+    """Suspend tasks whose attempts ended at these waits, unless a wait has ended meanwhile."""
+    kinds = dict(
+        fetch(f"""
+            SELECT id, kind FROM bgtasks_wait AS w
+            WHERE id IN ({id_list(filter(None, wait_ids.values()))}) AND NOT is_over AND (kind = 'sleep' OR (
+                SELECT 1 FROM bgtasks_message WHERE task_id = w.task_id AND name = w.name LIMIT 1
+            ) IS NULL)""")
+    )
+    groups = defaultdict(list)
+    for task, wait_id in wait_ids.items():
+        groups[kinds.get(wait_id)].append(task)
+    for kind, tasks in groups.items():
+        if kind is None:
+            transitions.advance(tasks, is_due=True, has_parents=False, **changes)
+        else:
+            transitions.suspend(tasks, WaitingFor(kind), **changes)
+
+
+@transactional
+def end_due() -> int:
+    """End a batch of the sleeps and waits whose time has come. Return how many."""
+    waits, tasks = _lock_due("bgtasks_wait")
+    _mark_over([wait.id for wait in waits])
+    _wake(tasks)
+    return len(waits)
+
+
+@transactional
+def deliver() -> int:
+    """Wake the tasks that are waiting for a batch of the new messages. Return how many it had."""
+    messages, tasks = _lock_due("bgtasks_message")
+    if not messages:
+        return 0
+    ids = id_list(message.id for message in messages)
+    execute(f"UPDATE bgtasks_message SET due_at = NULL WHERE id IN ({ids})")
+    theirs = f"task_id IN ({id_list(message.task_id for message in messages)})"
+    awaited = set(
+        fetch(f"SELECT task_id, name FROM bgtasks_wait WHERE {theirs} AND kind = 'value'")
+    )
+    met = {each.task_id for each in messages if (each.task_id, each.name) in awaited}
+    _wake([task for task in tasks if task.id in met])
+    return len(messages)
+
+
+def _lock_due(table: str) -> tuple[list[_DueRow], list[LockedTask]]:
+    """Return a batch of the rows that are due, and lock their tasks. Pass over the locked ones."""
+    select = f"""
+        SELECT id, task_id, name FROM {table} WHERE due_at <= {queue_dialect().now_sql()}
+        ORDER BY due_at LIMIT {BATCH}"""
+    for offset in count(step=BATCH):
+        if not (rows := list(map(_DueRow._make, fetch_by_index(f"{select} OFFSET {offset}")))):
+            break
+        ids = {row.task_id for row in rows}
+        tasks = transitions.lock(ids)
+        if skipped := ids - {task.id for task in tasks}:
+            found = fetch(f"SELECT id FROM bgtasks_task WHERE id IN ({id_list(skipped)})")
+            busy = {task_id for (task_id,) in found}
+            # A task can be deleted before a sender commits.
+            delete_by_id(table, [row.id for row in rows if row.task_id in skipped - busy])
+            rows = [row for row in rows if row.task_id not in busy]
+        if rows:
+            return rows, tasks
+    return [], []
+
+
+def _mark_over(ids: Collection[int]) -> None:
+    if ids:
+        execute(
+            f"UPDATE bgtasks_wait SET is_over = true, due_at = NULL WHERE id IN ({id_list(ids)})"
+        )
+
+
+def _wake(tasks: Collection[LockedTask]) -> None:
+    if suspended := [task for task in tasks if task.waiting_for in SUSPENDED]:
+        transitions.advance(suspended, is_due=True, run_after=Now())
