@@ -127,6 +127,26 @@ class SharedOptions(TypedDict, total=False):
             help='true, false or a template such as "{order_id}".',
         ),
     ]
+    debounce: Annotated[
+        Duration | None,
+        CallOption(
+            validators.optional(validators.positive_seconds),
+            stored=True,
+            can_be_off=True,
+            format=Format.DURATION,
+            help="Run it this long after the last of a burst of equal calls.",
+        ),
+    ]
+    debounce_max: Annotated[
+        Duration | None,
+        CallOption(
+            validators.optional(validators.positive_seconds),
+            stored=True,
+            can_be_off=True,
+            format=Format.DURATION,
+            help="Run it this long after the first call of a burst, at the latest.",
+        ),
+    ]
     limit_key: Annotated[
         str | Literal[False] | None,
         CallOption(

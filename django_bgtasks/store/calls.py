@@ -29,7 +29,8 @@ class StoredOptions(_DeclaredFields, frozen=True, omit_defaults=True):
     """The options that few tasks use. They are JSON in the `terms` column, which is otherwise NULL.
 
     Besides the fields below, it has one for each option that is declared with `stored=True`. If
-    the decorator takes that option too, None means that `using()` did not override it.
+    the decorator takes that option too, None means that `using()` did not override it. Only
+    `debounce` and `debounce_max` are stored wherever they were given.
     """
 
     fail_on_crash: bool = False
@@ -46,9 +47,9 @@ class StoredOptions(_DeclaredFields, frozen=True, omit_defaults=True):
 
     @staticmethod
     def from_using(using: Mapping[str, object], **fields: Any) -> "StoredOptions":
-        """Pick the stored options out of the validated options of `using()`."""
+        """Add to `fields` the stored options among the validated options of `using()`."""
         for name, value in using.items():
-            if name in STORED:
+            if name in STORED and name not in fields:
                 # A timeout that is switched off is stored as 0, not left out.
                 is_off = value is None and name in DECORATOR
                 fields[name] = STORED[name].format.python_type() if is_off else value
@@ -95,6 +96,11 @@ class EnqueueOptions(msgspec.Struct, frozen=True, omit_defaults=True, eq=False, 
     @property
     def is_limited(self) -> bool:
         return self.concurrency is not None or self.rate is not None
+
+    @property
+    def is_debounced(self) -> bool:
+        """Whether a call puts off an equal task. A schedule's could do so for ever, so does not."""
+        return self.stored.debounce is not None and self.schedule_id is None
 
     def with_captured(self, captured: str | None) -> "EnqueueOptions":
         return self.with_stored(captured=captured)

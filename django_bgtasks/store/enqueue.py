@@ -1,11 +1,13 @@
 """Enqueues calls as tasks, inside whatever transaction the caller has open."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import cast
+
+from django.db import OperationalError
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_bgtasks import signals
-from django_bgtasks.db import clock, notify, queue_dialect
+from django_bgtasks.db import clock, errors, notify, queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.sql import batches, execute, fetch, id_list
 from django_bgtasks.db.transactions import locking, transactional, write_transaction
@@ -21,12 +23,12 @@ _DEPENDENCIES_AT_ONCE = 5000
 def enqueue(call: Call) -> Task:
     """Insert a task and return it.
 
-    If a task with the same unique key is still waiting, return that one instead.
+    If a task with the same unique key is still waiting, merge the call into that one instead.
     """
     options = call.options
-    if call.unique_key is None and not (options.depends_on or options.is_limited):
-        return cast(Task, _insert(call))
-    return _enqueue_in_transaction(call)
+    if options.depends_on or options.is_limited:
+        return _enqueue_blocked(call)
+    return _enqueue_directly(call) or _enqueue_as_batch(call)
 
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:
@@ -42,23 +44,43 @@ def existing_ids(ids: Collection[int]) -> set[int]:
 
 
 @transactional
-def _enqueue_in_transaction(call: Call) -> Task:
-    """Enqueue a call that is unique, is limited or has dependencies."""
-    keys = {"limit_key": inserts.limit_key_of(call)}
-    if call.unique_key is not None:
-        keys["unique_key"] = call.unique_key
-    # On MySQL an insert that meets a duplicate takes a shared lock, and two can deadlock.
-    may_deadlock = call.unique_key is not None and queue_dialect().locks_index_entries
-    if not may_deadlock and (task := _insert(call, **keys)):
-        _add_blockers([call], [task.pk])
-        return task
+def _enqueue_blocked(call: Call) -> Task:
+    task = _enqueue_directly(call)
+    if task is None:
+        return _enqueue_as_batch(call)
+    _add_blockers([call], [task.pk])
+    return task
+
+
+def _enqueue_directly(call: Call) -> Task | None:
+    """Enqueue `call` with one write at most, which needs no transaction, or else return None."""
+    db = queue_connection()
+    keys = {name: key for name, key in inserts.keys_of(call).items() if key is not None}
+    if call.unique_key is None:
+        return _insert(call, db, keys)
+    try:
+        # On MySQL an insert that meets a duplicate takes a shared lock, and two can deadlock.
+        if not queue_dialect().locks_index_entries and (task := _insert(call, db, keys)):
+            return task
+        task = unique.merge(call)
+    except OperationalError as error:
+        # Outside a transaction, a statement has the server's isolation level, which may be strict.
+        if errors.is_conflict(error) and db.get_autocommit():
+            return None
+        raise
+    if task is not None and signals.task_enqueued.receivers:
+        _send_signal([task.pk])
+    return task
+
+
+@transactional
+def _enqueue_as_batch(call: Call) -> Task:
     [task_id] = _insert_all([call])
     # Under MySQL's REPEATABLE READ, only a locking read sees a duplicate newer than the snapshot.
     return locking(Task.rows.all(), skip_locked=False).get(pk=task_id)
 
 
-def _insert(call: Call, **keys: str | None) -> Task | None:
-    db = queue_connection()
+def _insert(call: Call, db: BaseDatabaseWrapper, keys: Mapping[str, str]) -> Task | None:
     insert = inserts.single_insert(call.options, queue_dialect(), *keys)
     task = insert.run(db, call.payload, keys)
     if task is not None:

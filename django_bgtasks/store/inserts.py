@@ -40,7 +40,8 @@ class RowTemplate:
             is_due=_seconds_until(options.run_after) <= 0,
             is_limited=options.is_limited,
         )
-        columns = {
+        # Every column that the options decide, apart from times.
+        self.all_columns: dict[str, object] = {
             "keep": max(options.keep, SHORTEST_KEEP),
             "priority": options.priority,
             "claim_order": -options.priority,
@@ -57,7 +58,7 @@ class RowTemplate:
         }
         defaults = _defaults()
         self.columns: dict[str, object] = {
-            name: value for name, value in columns.items() if value != defaults[name]
+            name: value for name, value in self.all_columns.items() if value != defaults[name]
         }
         self.characters = sum([len(text) for text in self.columns.values() if type(text) is str])
         self.moments: dict[str, Moment] = {"created_at": 0.0, "run_after": options.run_after or 0.0}
@@ -90,9 +91,21 @@ def template_of(options: EnqueueOptions) -> RowTemplate:
     return template
 
 
-def limit_key_of(call: Call) -> str | None:
-    """Return the key under which `call` is limited, if it is."""
-    return limits.key_of(call) if call.options.is_limited else None
+def keys_of(call: Call) -> dict[str, str | None]:
+    """Return the columns that depend on the arguments of `call`, apart from its payload."""
+    return {
+        "unique_key": call.unique_key,
+        "limit_key": limits.key_of(call) if call.options.is_limited else None,
+    }
+
+
+def as_task(values: dict[str, Any], db: BaseDatabaseWrapper) -> Task:
+    """Build an instance from all its fields as unpickling does, ten times as fast as `Task()`."""
+    task: Task = object.__new__(Task)
+    task.__dict__ = values.copy()
+    task._loaded, task._state = values, ModelState()
+    task._state.db, task._state.adding = db.alias, False
+    return task
 
 
 def instant(now: datetime, moment: Moment) -> datetime:
@@ -160,12 +173,7 @@ class SingleInsert:
         shown = clock.as_shown(now)
         for name, moment in self.template.moments.items():
             values[name] = clock.as_shown(instant(now, moment)) if moment else shown
-        # Build the instance as unpickling does, in a tenth of the time of `Task(...)`.
-        task: Task = object.__new__(Task)
-        task.__dict__ = values.copy()
-        task._loaded, task._state = values, ModelState()
-        task._state.db, task._state.adding = db.alias, False
-        return task
+        return as_task(values, db)
 
     def _value_sql(self, value: object) -> str:
         if isinstance(value, int | float):
@@ -241,10 +249,11 @@ def insert_chunk(
             shared[name] = values.pop()
         else:
             varying[name] = [rows[call.options].get(name, default) for call in calls]
-    if skips_duplicates:
-        varying["unique_key"] = [call.unique_key for call in calls]
-    if any(options.is_limited for options in templates):
-        varying["limit_key"] = [limit_key_of(call) for call in calls]
+    if skips_duplicates or any(options.is_limited for options in templates):
+        keys = list(map(keys_of, calls))
+        for name in keys[0]:
+            if any(column := [row[name] for row in keys]):
+                varying[name] = column
     topics.update(*(template.topics() for template in templates.values()))
     with db.cursor() as cursor:
         insert = BulkInsert(Task, shared, varying, skips_duplicates, meanwhile)

@@ -93,7 +93,7 @@ class Definition:
         self.defaults = {name: each.default for name, each in self.signature.parameters.items()}
         # Calls known to fit: a count of positional arguments, or that and the keywords.
         self.checked_call_shapes: set[object] = set()
-        self.check_options(self.declared)
+        self.check_options({})
 
     @cached_property
     def resolved(self) -> ResolvedOptions:
@@ -127,6 +127,9 @@ class Definition:
         """Combine the settings, the decorator's options and the validated ones of `using()`."""
         resolved = self.resolved
         rates = resolved.rate or ()
+        # No two calls of a hook are equal, as each has its own task for an argument.
+        debounce = None if hook_of else self.debounce_for(using)
+        run_after = debounce or using.get("run_after")
         return EnqueueOptions(
             name=self.name,
             queue_name=using.get("queue_name", resolved.queue_name),
@@ -134,6 +137,8 @@ class Definition:
             keep=resolved.keep,
             stored=StoredOptions.from_using(
                 using,
+                debounce=debounce,
+                debounce_max=debounce and using.get("debounce_max", resolved.debounce_max),
                 fail_on_crash=resolved.on_crash == "fail",
                 on_failure=self._hook("on_failure", using, hook_of),
                 on_end=self._hook("on_end", using, hook_of),
@@ -146,13 +151,19 @@ class Definition:
             limit_name=resolved.limit_name,
             # A hook is enqueued with no task code at hand to fill in a template.
             is_fair=bool(using.get("fair_key", resolved.fair_key)) and not hook_of,
-            run_after=using.get("run_after"),
-            expires=using.get("expires", _expiry(using.get("run_after"), resolved.expires)),
+            run_after=run_after,
+            expires=using.get("expires", _expiry(run_after, resolved.expires)),
             depends_on=using.get("depends_on") or (),
             title=using.get("title") or None,
             description=using.get("description") or None,
             ref=using.get("ref"),
         )
+
+    def debounce_for(self, using: Mapping[str, Any]) -> float | None:
+        """Return the seconds for which calls are debounced. One that equals no other is not."""
+        declared = None if using.get("unique") is False else self.declared.get("debounce")
+        debounce: float | None = using.get("debounce", declared)
+        return debounce
 
     def merge_using(
         self, using: Mapping[str, Any], changes: Mapping[str, object]
@@ -170,7 +181,7 @@ class Definition:
                 merged[name] = None
             elif name in options.HOOKS:
                 self._check_hook(name, value)
-        self.check_options(self.declared | merged)
+        self.check_options(merged)
         if _expires_before_start(merged.get("run_after"), merged.get("expires")):
             self._refuse(
                 "expires",
@@ -179,8 +190,9 @@ class Definition:
             )
         return merged
 
-    def check_options(self, merged: Mapping[str, Any]) -> None:
+    def check_options(self, using: Mapping[str, Any]) -> None:
         """Refuse options that are each fine alone, but not together or not for this function."""
+        merged = {**self.declared, **using}
         names = self.signature.parameters if self.is_signature_certain else None
         for option in ("unique", "limit_key", "fair_key"):
             if isinstance(template := merged.get(option), str):
@@ -194,6 +206,7 @@ class Definition:
                 "unique cannot be combined with depends_on, as a duplicate that is already "
                 "waiting would not wait for these tasks. Pass unique=False.",
             )
+        self._check_debounce(using)
 
     def check_is_outermost(self) -> None:
         """Refuse a decorator above `@background_task`, once the module holds what that made."""
@@ -273,6 +286,33 @@ class Definition:
             if index == argument:
                 return parameter.name
         return str(argument)
+
+    def _check_debounce(self, using: Mapping[str, Any]) -> None:
+        merged = {**self.declared, **using}
+        if (debounce := self.debounce_for(using)) is None:
+            if (
+                merged.get("debounce_max")
+                and not merged.get("debounce")
+                and "debounce" not in using
+            ):
+                self._refuse("debounce_max", "debounce_max needs `debounce`.")
+            return
+        if (using if "debounce" in using else merged).get("unique") is False:
+            self._refuse("unique", "debounce needs `unique` to tell which calls are equal.")
+        if (longest := merged.get("debounce_max") or debounce) < debounce:
+            self._refuse(
+                "debounce_max",
+                f"debounce_max is {longest:g} s, less than debounce: {debounce:g} s.",
+            )
+        for option in ("run_after", "depends_on"):
+            if using.get(option):
+                self._refuse(
+                    option,
+                    f"{option} cannot be combined with debounce, as the next equal call would "
+                    "undo it. Pass debounce=False.",
+                )
+        if _expires_before_start(debounce, using.get("expires")):
+            self._refuse("expires", "expires is not longer than debounce, so it could never run.")
 
     def _hook(
         self, option: str, using: Mapping[str, Any], hook_of: tuple[str, ...]

@@ -83,6 +83,7 @@ class BackgroundTask(Generic[P, R]):
         definition = self.definition
         self._using = using
         self._unique = using.get("unique", definition.declared.get("unique", False))
+        self._unique = self._unique or definition.debounce_for(using) is not None
         self._limit_key = using.get("limit_key", definition.declared.get("limit_key"))
         self._fair_key = using.get("fair_key", definition.declared.get("fair_key"))
         self._has_keys = bool(self._unique or self._limit_key or self._fair_key)
@@ -181,7 +182,8 @@ class BackgroundTask(Generic[P, R]):
             key = {k: v for k, v in arguments.items() if not _same(v, defaults.get(k, _NO_DEFAULT))}
         stored = call.options.stored
         scope = middleware.separating(stored.captured)
-        variant = filter(None, [stored.subclass, stored.backend])
+        # A debounced call must not put off, or change the arguments of, a task that is only unique.
+        variant = filter(None, [stored.subclass, stored.backend, stored.debounce is not None])
         call.unique_key = codec.fingerprint([self.name, key, scope, *variant])
 
     def _with_captured(self, enqueue_options: EnqueueOptions) -> EnqueueOptions:

@@ -1,66 +1,123 @@
-"""Applies `unique`: a call that duplicates a waiting task gets that task instead of a new one."""
+"""Applies `unique` and `debounce`: a call that equals a waiting task is merged into that task.
 
-from datetime import UTC, datetime
+The task that has a call's unique key is its holder. A task loses its key when it is first claimed
+or ends, so a call that is merged always has a run after it.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import lru_cache
 from itertools import chain
 from secrets import token_hex
 from time import time_ns
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from django.db.models import BooleanField
 
 from django_bgtasks.db import clock, notify, queue_dialect
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.dialect import Dialect
 from django_bgtasks.db.fields import InstantField
-from django_bgtasks.db.sql import among, batches, by_id, delete_by_id, fetch, marks, tasks_by
+from django_bgtasks.db.sql import (
+    among,
+    batches,
+    by_id,
+    delete_by_id,
+    execute,
+    fetch,
+    marks,
+    tasks_by,
+)
 from django_bgtasks.db.transactions import for_update
 from django_bgtasks.models import Task
 from django_bgtasks.status import Status
 from django_bgtasks.store import inserts
+from django_bgtasks.store.blocking import limits
 from django_bgtasks.store.calls import Call
 
-_NEVER = datetime.max.replace(tzinfo=UTC)
+# Values of a task, by column. Times are aware.
+Columns = dict[str, Any]
+
+_FIELDS = {field.attname: field for field in Task._meta.concrete_fields}
+_INSTANTS = {name for name, field in _FIELDS.items() if isinstance(field, InstantField)}
+_FLAGS = {name for name, field in _FIELDS.items() if isinstance(field, BooleanField)}
+# All that a merge needs to know of a holder.
+_NEEDED = ("id", "unique_key", "status", "limit_key", "created_at", "run_after", "expires_at")
 
 
-class Holder(NamedTuple):
-    """The task that has a unique key. Its times are as `clock.from_database` takes them."""
+class EqualCalls(NamedTuple):
+    """One or more calls with the same key, and the earliest start and latest expiry among them."""
 
-    id: int
-    unique_key: str
-    status: str
-    run_after: datetime | str
-    expires_at: datetime | str | None
+    # The one whose arguments count: the first, or the last if they are debounced.
+    call: Call
+    start: datetime
+    expiry: datetime | None
+
+    @staticmethod
+    def of(call: Call, now: datetime) -> "EqualCalls":
+        options = call.options
+        expiry = None if options.expires is None else inserts.instant(now, options.expires)
+        return EqualCalls(call, inserts.instant(now, options.run_after or 0.0), expiry)
+
+    def followed_by(self, later: "EqualCalls") -> "EqualCalls":
+        expiry = _later(self.expiry, later.expiry)
+        if later.call.options.is_debounced:
+            return EqualCalls(later.call, later.start, expiry)
+        return EqualCalls(self.call, min(self.start, later.start), expiry)
+
+
+def merge(call: Call) -> Task | None:
+    """Merge `call` into its holder with one write at most, and return that task.
+
+    Return None if it has no holder, or if the merge takes more, as `insert_or_find` can do.
+    """
+    db = queue_connection()
+    # The task must not start before the caller commits. Without a transaction it has done so.
+    must_lock = not db.get_autocommit()
+    if must_lock and queue_dialect().locks_index_entries and not _seen_keys([call]):
+        return None
+    if not (found := _read_holders([call], (*_FIELDS, "now"), lock=must_lock)):
+        return None
+    [holder] = found
+    now = holder.pop("now")
+    if call.options.is_debounced and (
+        holder["status"] != Status.SCHEDULED or _is_closed(holder, call, now)
+    ):
+        return None
+    if changes := _changes(holder, EqualCalls.of(call, now)):
+        if not _update_if_unchanged(holder, changes, is_debounced=call.options.is_debounced):
+            return None
+        if _is_due_sooner(holder, changes):
+            notify.wake([notify.HOUSEKEEPING], db)
+    holder |= changes
+    holder |= {name: holder[name] and clock.as_shown(holder[name]) for name in _INSTANTS}
+    holder |= {name: bool(holder[name]) for name in _FLAGS}
+    return inserts.as_task(holder, db)
 
 
 def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[str | None, int]:
-    """Return the id of the task for each key, inserting a task where there is none.
-
-    A task that was there is made to start as early, and expire as late, as any of its calls asks.
-    """
-    first: dict[str | None, Call] = {}
-    earliest: dict[str | None, datetime] = {}
-    latest: dict[str | None, datetime] = {}
+    """Merge the calls into their holders, inserting those that are missing. Return ids by key."""
+    by_key: dict[str | None, EqualCalls] = {}
     for call in calls:
-        key, options = call.unique_key, call.options
-        start = inserts.instant(now, options.run_after or 0.0)
-        end = _NEVER if options.expires is None else inserts.instant(now, options.expires)
-        first.setdefault(key, call)
-        earliest[key] = min(start, earliest.get(key, start))
-        latest[key] = max(end, latest.get(key, end))
+        equal, earlier = EqualCalls.of(call, now), by_key.get(call.unique_key)
+        by_key[call.unique_key] = earlier.followed_by(equal) if earlier else equal
 
     id_of_key: dict[str | None, int] = {}
     # Two callers that locked the same keys in opposite orders would deadlock.
-    in_order = (first[key] for key in sorted(first, key=str))
+    in_order = (by_key[key].call for key in sorted(by_key, key=str))
     for chunk in chain.from_iterable(map(batches, inserts.Chunks(in_order))):
-        _insert_missing(chunk, now, topics)
-        sooner, longer = {}, {}
-        for task_id, key, status, run_after, expires_at in _lock_holders(chunk):
-            id_of_key[key] = task_id
-            if status == Status.SCHEDULED and earliest[key] < clock.from_database(run_after):
-                sooner[task_id] = earliest[key]
-            if expires_at is not None and latest[key] > clock.from_database(expires_at):
-                longer[task_id] = None if latest[key] is _NEVER else latest[key]
-        if longer:
-            Task.rows.filter(pk__in=among(longer)).update(expires_at=by_id(longer, InstantField()))
-        if sooner:
-            Task.rows.filter(pk__in=among(sooner)).update(run_after=by_id(sooner, InstantField()))
-            topics.add(notify.HOUSEKEEPING)
+        changes_by_id, left_limits = {}, {}
+        for holder in _open_holders(chunk, now, topics):
+            equal = by_key[holder["unique_key"]]
+            id_of_key[holder["unique_key"]] = holder["id"]
+            changes = changes_by_id[holder["id"]] = _changes(holder, equal)
+            if _is_due_sooner(holder, changes):
+                topics.add(notify.HOUSEKEEPING)
+            if holder["limit_key"] and changes.get("status", holder["status"]) != holder["status"]:
+                left_limits[holder["limit_key"]] = equal.call.options.name
+        _update_all(changes_by_id)
+        limits.request_admission(left_limits)
     return id_of_key
 
 
@@ -81,6 +138,92 @@ def with_locked_keys(ids: list[int]) -> set[int]:
     return keys.keys() - {pk for (pk,) in fetch(sql, list(keys.values()))}
 
 
+def _changes(holder: Columns, equal: EqualCalls) -> Columns:
+    """Return what `equal` changes in its holder."""
+    call, changes = equal.call, {}
+    if (expiry := _later(holder["expires_at"], equal.expiry)) != holder["expires_at"]:
+        changes["expires_at"] = expiry
+    if call.options.is_debounced:
+        # The task becomes that of the last call, even if it was due already.
+        changes |= inserts.template_of(call.options).all_columns | inserts.keys_of(call)
+        changes["payload"] = call.payload
+        changes["run_after"] = min(equal.start, _deadline(holder, call) or equal.start)
+        del changes["unique_key"], changes["schedule_id"]
+    elif holder["status"] == Status.SCHEDULED and equal.start < holder["run_after"]:
+        changes["run_after"] = equal.start
+    return changes
+
+
+def _later(expiry: datetime | None, other: datetime | None) -> datetime | None:
+    return expiry and other and max(expiry, other)
+
+
+def _deadline(holder: Columns, call: Call) -> datetime | None:
+    """Return the time beyond which `call` may not put off its holder, if there is one."""
+    longest = call.options.stored.debounce_max
+    return holder["created_at"] + timedelta(seconds=longest) if longest else None
+
+
+def _is_closed(holder: Columns, call: Call, now: datetime) -> bool:
+    """Return whether the holder's burst has lasted `debounce_max`, so that `call` begins the next.
+
+    Workers skip a locked row. If calls went on merging, they could keep it locked for ever.
+    """
+    deadline = _deadline(holder, call)
+    return deadline is not None and deadline < now
+
+
+def _is_due_sooner(holder: Columns, changes: Columns) -> bool:
+    """Return whether housekeeping may sleep past the start that `changes` give."""
+    return "run_after" in changes and (
+        holder["status"] != Status.SCHEDULED or changes["run_after"] < holder["run_after"]
+    )
+
+
+def _update_if_unchanged(holder: Columns, changes: Columns, *, is_debounced: bool) -> bool:
+    """Apply `changes`, unless someone has changed what they rest on. Return whether it did."""
+    db = queue_connection()
+    expected = [name for name in _NEEDED if holder[name] is not None]
+    if is_debounced:
+        # Of two such calls at once, either may be the last.
+        expected.remove("run_after")
+    values = [*changes.values(), *(holder[name] for name in expected)]
+    sql = f"""
+        UPDATE {tasks_by("PRIMARY")} SET {", ".join(f"{name} = %s" for name in changes)}
+        WHERE {" AND ".join(f"{name} = %s" for name in expected)}"""
+    params = [clock.to_database(v, db) if isinstance(v, datetime) else v for v in values]
+    return execute(sql, params) > 0
+
+
+def _update_all(changes_by_id: Mapping[int, Columns]) -> None:
+    """Apply changes to locked tasks, with one statement for each set of columns."""
+    groups = defaultdict(list)
+    for task_id, changes in changes_by_id.items():
+        if changes:
+            groups[tuple(changes)].append(task_id)
+    for names, ids in groups.items():
+        Task.rows.filter(pk__in=among(ids)).update(
+            **{n: by_id({pk: changes_by_id[pk][n] for pk in ids}, _FIELDS[n]) for n in names}
+        )
+
+
+def _open_holders(calls: list[Call], now: datetime, topics: set[str]) -> list[Columns]:
+    """Lock the holder of each call, after inserting one where there is none or it is closed."""
+    _insert_missing(calls, now, topics)
+    holders = _read_holders(calls)
+    call_of = {call.unique_key: call for call in calls}
+    closed = {
+        holder["id"]: call
+        for holder in holders
+        if _is_closed(holder, call := call_of[holder["unique_key"]], now)
+    }
+    if not closed:
+        return holders
+    _update_all(dict.fromkeys(closed, {"unique_key": None}))
+    _insert_missing(list(closed.values()), now, topics)
+    return _read_holders(calls)
+
+
 def _insert_missing(calls: list[Call], now: datetime, topics: set[str]) -> None:
     """Insert the calls whose key no task has."""
     if queue_dialect().locks_index_entries:
@@ -92,12 +235,15 @@ def _insert_missing(calls: list[Call], now: datetime, topics: set[str]) -> None:
 
 
 def _without_known_duplicates(calls: list[Call]) -> list[Call]:
-    # Look before locking, as locking a key that is not there can lock a gap in the index.
-    holders = Task.rows.filter(unique_key__in=[call.unique_key for call in calls])
-    seen = set(holders.values_list("unique_key", flat=True))
+    seen = _seen_keys(calls)
     likely = [call for call in calls if call.unique_key in seen]
-    taken = {holder.unique_key for holder in _lock_holders(likely)} if likely else set()
+    taken = {holder["unique_key"] for holder in _read_holders(likely)} if likely else set()
     return [call for call in calls if call.unique_key not in taken]
+
+
+def _seen_keys(calls: list[Call]) -> set[str]:
+    """Look for keys before locking them. On MySQL, locking one that is not there locks a gap."""
+    return {holder["unique_key"] for holder in _read_holders(calls, ("unique_key",), lock=False)}
 
 
 def _protect_keyless_inserts(call: Call, now: datetime) -> None:
@@ -112,9 +258,25 @@ def _protect_keyless_inserts(call: Call, now: datetime) -> None:
     delete_by_id("bgtasks_task", inserts.insert_blank(call.options, now, key))
 
 
-def _lock_holders(calls: list[Call]) -> list[Holder]:
-    times = ", ".join(map(queue_dialect().utc_sql, ("run_after", "expires_at")))
+def _read_holders(
+    calls: Collection[Call], names: tuple[str, ...] = _NEEDED, *, lock: bool = True
+) -> list[Columns]:
+    """Read the holders of `calls`. Among `names`, "now" stands for the database's time."""
+    selected, times = _select_list(names, queue_dialect())
     sql = f"""
-        SELECT id, unique_key, status, {times} FROM {tasks_by("bgtasks_unique")}
-        WHERE unique_key IN ({marks(calls)}) {for_update()}"""
-    return list(map(Holder._make, fetch(sql, [call.unique_key for call in calls])))
+        SELECT {selected} FROM {tasks_by("bgtasks_unique")}
+        WHERE unique_key IN ({marks(calls)}) {for_update() if lock else ""}"""
+    rows = fetch(sql, [call.unique_key for call in calls])
+    holders = [dict(zip(names, row, strict=True)) for row in rows]
+    for holder in holders:
+        holder |= {name: holder[name] and clock.from_database(holder[name]) for name in times}
+    return holders
+
+
+@lru_cache(maxsize=16)
+def _select_list(names: Sequence[str], dialect: Dialect) -> tuple[str, Collection[str]]:
+    """Return the SQL that selects `names`, and which of them are times."""
+    times = {name: name for name in names if name in _INSTANTS}
+    if "now" in names:
+        times["now"] = dialect.now_sql()
+    return ", ".join(dialect.utc_sql(times[n]) if n in times else n for n in names), times
