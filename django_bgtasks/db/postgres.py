@@ -188,7 +188,7 @@ class Postgres(Dialect):
         return f"psycopg {'.'.join(map(str, OLDEST_PSYCOPG))} or later, not {name} {version}"
 
     def storage_sql(self, db: BaseDatabaseWrapper, tables: Iterable[str]) -> Collection[str]:
-        return _STORAGE
+        return _STORAGE if "bgtasks_task" in tables else ()
 
 
 def is_tuned(db: BaseDatabaseWrapper) -> bool:

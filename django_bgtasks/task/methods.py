@@ -262,7 +262,7 @@ def _calling_on_class(function: callables.Function, owner: type) -> callables.Fu
     @wraps(function)
     def call(*args: object, **kwargs: object) -> object:
         attempt = current_attempt.get()
-        path = StoredOptions.decode(attempt.terms).subclass if attempt else None
+        path = attempt.stored.subclass if attempt else None
         if (cls := _subclass(owner, path) if path else owner) is None:
             raise Undecodable(
                 f"This worker knows no subclass {path!r:.200} of {owner.__name__}. "

@@ -5,12 +5,11 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_bgtasks.conf import settings
 from django_bgtasks.store import eager
-from django_bgtasks.task import enqueuing
 from django_bgtasks.testing.running import MAX_ATTEMPTS
 
 
 def install() -> None:
-    enqueuing.run_eagerly = eager.run = _run
+    eager.run = _run
     checks.register(_check_not_eager, "bgtasks", deploy=True)
 
 

@@ -15,7 +15,7 @@ from tests.testapp.tasks.debounced import publish, recount, save_draft
 from tests.testapp.tasks.holds import give
 from tests.waiting import DEADLINE
 
-pytestmark = pytest.mark.django_db(transaction=True)
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("ledger")]
 
 START = datetime(2031, 5, 6, 12, tzinfo=UTC)
 
