@@ -44,6 +44,8 @@ class StoredOptions(_DeclaredFields, frozen=True, omit_defaults=True):
     subclass: str | None = None
     # The alias in `TASKS` that the call was sent to, unless it is the task's own.
     backend: str | None = None
+    # For a Celery task, the rest of its message: see `celery/messages.py`.
+    message: str | None = None
 
     @staticmethod
     def from_using(using: Mapping[str, object], **fields: Any) -> "StoredOptions":

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from typing import cast
 
 from django.db import OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -29,6 +30,11 @@ def enqueue(call: Call) -> Task:
     if options.depends_on or options.is_limited:
         return _enqueue_blocked(call)
     return _enqueue_directly(call) or _enqueue_as_batch(call)
+
+
+def enqueue_plain(call: Call, **columns: str | None) -> Task:
+    """Insert a call that nothing blocks, with `columns` that its shared options leave NULL."""
+    return cast(Task, _insert(call, queue_connection(), columns))
 
 
 def enqueue_many(calls: Iterable[Call]) -> list[int]:
@@ -80,7 +86,7 @@ def _enqueue_as_batch(call: Call) -> Task:
     return locking(Task.rows.all(), skip_locked=False).get(pk=task_id)
 
 
-def _insert(call: Call, db: BaseDatabaseWrapper, keys: Mapping[str, str]) -> Task | None:
+def _insert(call: Call, db: BaseDatabaseWrapper, keys: Mapping[str, str | None]) -> Task | None:
     insert = inserts.single_insert(call.options, queue_dialect(), *keys)
     task = insert.run(db, call.payload, keys)
     if task is not None:
