@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,10 @@ logger = logging.getLogger(__name__)
 
 # Each task is here under its aliases too.
 by_name: dict[str, "Definition"] = {}
+# Schedules that another library's configuration declares, in the form of `BGTASKS["SCHEDULES"]`.
+schedules: dict[str, dict[str, object]] = {}
+# Each registers the tasks of another library, once the project's modules are imported.
+finders: set[Callable[[], None]] = set()
 # It counts the declarations, so that what is worked out from them can be cached.
 revision = 0
 # The `tasks` modules that cannot be imported, and that belong to some other queue.
@@ -57,6 +62,8 @@ def discover() -> None:
     ):
         for backend in _our_backends():
             backend.adopt_tasks()
+    for find_tasks in finders:
+        find_tasks()
     for definition in list(by_name.values()):
         definition.finish_declaring()
 

@@ -4,14 +4,17 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 from django_bgtasks import conf, validators
+from django_bgtasks.exceptions import InvalidOption
+from django_bgtasks.scheduling.served_queues import ServedQueues
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """A worker's checked options. Each has a setting of the same name, in capitals."""
 
-    # The weight of each queue, by name. None serves every queue.
+    # The weight of each queue, by name or pattern. None serves every queue.
     queues: dict[str, int] | None
+    exclude_queues: tuple[str, ...]
     processes: int
     threads: int
     async_tasks: int
@@ -30,11 +33,18 @@ class Config:
         rules = {field.name: conf.KEYS[field.name.upper()] for field in fields(cls)}
         defaults = {name: getattr(conf.settings, name.upper()) for name in rules}
         given = {name: value for name, value in given.items() if value is not None}
-        return cls(**defaults | validators.clean(given, rules, where))
+        config = cls(**defaults | validators.clean(given, rules, where))
+        try:
+            config.served_queues()
+        except ValueError as error:
+            raise InvalidOption(f"{where}: {error}") from None
+        return config
+
+    def served_queues(self) -> ServedQueues:
+        return ServedQueues.of(self.queues, self.exclude_queues)
 
     def describe(self) -> str:
-        queues = ", ".join(f"{name}:{weight}" for name, weight in (self.queues or {}).items())
         return (
-            f"queues {queues or 'all'}; threads {self.threads}; async tasks {self.async_tasks}; "
-            f"prefetch {self.prefetch}"
+            f"queues {self.served_queues()}; threads {self.threads}; "
+            f"async tasks {self.async_tasks}; prefetch {self.prefetch}"
         )

@@ -21,6 +21,7 @@ class Worker(Hosted):
         self,
         *,
         queues: str | Sequence[str] | Mapping[str, int] | None = None,
+        exclude_queues: str | Sequence[str] | None = None,
         threads: int | None = None,
         async_tasks: int | None = None,
         prefetch: int | str | None = None,
@@ -31,6 +32,7 @@ class Worker(Hosted):
         config = Config.of(
             "Worker()",
             queues=queues,
+            exclude_queues=exclude_queues,
             threads=threads,
             async_tasks=async_tasks,
             prefetch=prefetch,

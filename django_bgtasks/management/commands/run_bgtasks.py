@@ -36,7 +36,8 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
-        add("--queues", metavar="NAME[:WEIGHT],...", help="The queues to serve. Default: all.")
+        add("--queues", metavar="NAME[:WEIGHT],...", help='Queues, or "shop-*". Default: all.')
+        add("--exclude-queues", metavar="NAME,...", help="Queues or patterns not to serve.")
         add("--processes", type=int, metavar="N", help="Processes that run tasks. Default: 1.")
         add("--threads", type=int, metavar="N", help="Task threads per process. Default: 8.")
         add("--async-tasks", type=int, metavar="N", help="Async tasks per process. Default: 100.")

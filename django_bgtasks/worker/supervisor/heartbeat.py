@@ -42,7 +42,7 @@ class Heartbeat(DatabaseLoop):
         self.query_timeout = max(self._interval, 2.0)
         self._details = {
             "hostname": socket.gethostname()[:255],
-            "queues": config.queues,
+            "queues": config.served_queues().weights,
             "threads": config.threads,
             "async_tasks": config.async_tasks,
         }
