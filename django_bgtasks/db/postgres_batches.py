@@ -19,7 +19,7 @@ from django_bgtasks.db import errors
 from django_bgtasks.db.sql import fetch_by_index
 
 _HEAD = """(
-    SELECT ctid, never_prefetch, {size} AS size FROM bgtasks_task
+    SELECT ctid, {stops} AS never_prefetch, {size} AS size FROM bgtasks_task
     WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
 ) AS head"""
 
@@ -73,6 +73,8 @@ class ClaimSQL(NamedTuple):
     size: str
     # What to return of each task. The first two must be integers that are never NULL.
     columns: Sequence[str]
+    # Whether a task is one that a batch statement must stop at, and leave to the store.
+    stops: str
 
 
 def claim(
@@ -84,7 +86,7 @@ def claim(
     With `expects_all`, it first tries a cheaper statement that can only take them all.
     """
     pieces = {
-        "head": _HEAD.format(size=rules.size, where=rules.where),
+        "head": _HEAD.format(size=rules.size, where=rules.where, stops=rules.stops),
         "assignments": rules.assignments,
         "columns": ", ".join(rules.columns),
         "padding": ", NULL" * (len(rules.columns) - 2),

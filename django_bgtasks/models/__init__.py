@@ -1,6 +1,13 @@
 """Defines the queue's tables. A model's methods are short calls into the store."""
 
-from django_bgtasks.models.blocking import AdmissionRequest, Dependency, Limit, LimitStart
+from django_bgtasks.models.blocking import (
+    AdmissionRequest,
+    Dependency,
+    LastTurn,
+    Limit,
+    LimitStart,
+    Turn,
+)
 from django_bgtasks.models.history import Checkpoint, Progress, TaskError
 from django_bgtasks.models.queue import Queue
 from django_bgtasks.models.release import Release
@@ -14,6 +21,7 @@ __all__ = [
     "AdmissionRequest",
     "Checkpoint",
     "Dependency",
+    "LastTurn",
     "Limit",
     "LimitStart",
     "Message",
@@ -24,6 +32,7 @@ __all__ = [
     "Tally",
     "Task",
     "TaskError",
+    "Turn",
     "Wait",
     "WorkerProcess",
 ]

@@ -1,4 +1,4 @@
-"""Defines the rows behind `depends_on`, `concurrency` and `rate`."""
+"""Defines the rows behind `depends_on`, `concurrency`, `rate` and `fair_key`."""
 
 from django.db import models
 
@@ -40,15 +40,17 @@ class Allowance(Row):
     """Holds a task's `concurrency` and `rate`, which an enqueue copies from the task's code."""
 
     concurrency = models.IntegerField(null=True)
+    # The rate with the longest period, and any others as JSON.
     rate_starts = models.IntegerField(null=True)
     rate_seconds = models.FloatField(null=True)
+    more_rates = models.TextField(null=True)
 
     class Meta(Row.Meta):
         abstract = True
 
 
 class Limit(Allowance):
-    """Holds a task's limits as its newest enqueue gave them. Admission locks this row."""
+    """Holds a task's or a shared limit as its newest enqueue gave it. Admission locks this row."""
 
     name = models.CharField(primary_key=True, max_length=NAME_LENGTH)
 
@@ -98,3 +100,36 @@ class LimitStart(Row):
 
     def __str__(self) -> str:
         return self.key
+
+
+class Turn(Row):
+    """Lists a fair task under its key, for as long as it is ready or a limit blocks it."""
+
+    # The task's id.
+    id = models.BigIntegerField(primary_key=True)
+    # Hashes: of the queue or the limit key together with the priority, and of the fair key.
+    line = models.BigIntegerField()
+    key_hash = models.BigIntegerField()
+
+    class Meta(Row.Meta):
+        db_table = "bgtasks_turn"
+        default_permissions = ()
+        indexes = [models.Index(name="bgtasks_turn_order", fields=["line", "key_hash", "id"])]
+
+    def __str__(self) -> str:
+        return f"#{self.id}"
+
+
+class LastTurn(Row):
+    """Records which key of a line had the latest turn."""
+
+    # The `line` of its turns.
+    id = models.BigIntegerField(primary_key=True)
+    key_hash = models.BigIntegerField()
+
+    class Meta(Row.Meta):
+        db_table = "bgtasks_last_turn"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.id)

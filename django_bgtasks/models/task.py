@@ -128,6 +128,7 @@ class Task(TrackedRow):
     crashes = models.SmallIntegerField(_("crashes"), db_default=0)
     priority = models.SmallIntegerField(_("priority"), db_default=0)
     # The negated priority, so that an ascending index gives the claim order on every database.
+    # For a fair task it is shifted: see `store.blocking.turns`.
     claim_order = models.SmallIntegerField(db_default=0)
     # Claim it only when a thread is free: it has a limit, fails on a crash, or has crashed.
     never_prefetch = models.BooleanField(db_default=False)
@@ -153,6 +154,7 @@ class Task(TrackedRow):
     waiting_for = models.CharField(_("waiting for"), max_length=5, choices=WaitingFor, null=True)
     unique_key = models.CharField(max_length=64, null=True)
     limit_key = models.CharField(_("limit key"), max_length=255, null=True)
+    fair_key = models.CharField(_("fair key"), max_length=255, null=True)
     error_type = models.CharField(_("last error"), max_length=200, null=True)
     title = models.CharField(_("title"), max_length=validators.NAME_LENGTH, null=True)
     description = models.TextField(_("description"), null=True)

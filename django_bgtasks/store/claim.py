@@ -1,7 +1,7 @@
 """Claims ready tasks in batches. Each claim has a random token, which every later write checks."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import starmap, takewhile
 from secrets import randbits
@@ -25,7 +25,7 @@ from django_bgtasks.db.sql import (
 )
 from django_bgtasks.db.transactions import for_update, transactional
 from django_bgtasks.store.attempt import ISOLATE_AFTER, Attempt, Claim
-from django_bgtasks.store.blocking import limits, unique
+from django_bgtasks.store.blocking import limits, turns, unique
 
 # A task's place in its queue: its `claim_order`, then its id.
 Position = tuple[int, int]
@@ -52,13 +52,24 @@ class Candidate(msgspec.Struct, gc=False):
     crashes: int
     limit_key: str | None
     unique_key: str | None
+    claim_order: int
+
+    @property
+    def is_fair(self) -> bool:
+        return self.claim_order < turns.FAIR_BELOW
+
+
+_CANDIDATE = ", ".join(Candidate.__struct_fields__)
+# The queues in which this process last found fair tasks. There, a claim begins with the turns.
+_fair_queues: set[str] = set()
 
 
 class Batch(NamedTuple):
     """What a claim took."""
 
     attempts: list[Attempt]
-    # Whether it met a task that is never prefetched, which only a claim with `choose` can take.
+    # Whether it met a task that is never prefetched, or the queue's first fair one. Only a claim
+    # with `choose` can take that.
     met_never_prefetch: bool
 
 
@@ -91,7 +102,10 @@ class Request:
 
 
 def claim(request: Request) -> Batch:
-    """Claim tasks by priority and then id, skipping those that are locked."""
+    """Claim tasks by priority, then in turns if any are fair, and then by id.
+
+    It skips those that are locked.
+    """
     now = monotonic()
     new_claim = Claim(randbits(63), request.queue_name, now, now + request.start_margin)
     dialect = queue_dialect()
@@ -104,7 +118,8 @@ def claim(request: Request) -> Batch:
         "token": new_claim.token,
     }
     claimed = None
-    if dialect.has_batch_statements and request.choose is None:
+    is_plain = request.choose is None and request.queue_name not in _fair_queues
+    if dialect.has_batch_statements and is_plain:
         claimed = postgres_batches.claim(rules, params, expects_all=request.after is not None)
     if claimed is None:
         ids, met_never_prefetch = _claim_in_steps(request, rules, params)
@@ -112,9 +127,11 @@ def claim(request: Request) -> Batch:
         sql = f"""
             SELECT {", ".join(rules.columns)} FROM {tasks_by("PRIMARY")}
             WHERE id IN ({id_list(ids)}) AND claim = %(token)s"""
-        claimed = fetch(sql, params) if ids else [], met_never_prefetch
-    rows, met_never_prefetch = claimed
-    rows.sort()
+        row_of = {row[1]: row for row in fetch(sql, params)} if ids else {}
+        rows = [row_of[task_id] for task_id in ids if task_id in row_of]
+    else:
+        rows, met_never_prefetch = claimed
+        rows.sort()
     return Batch(list(starmap(partial(Attempt, new_claim), rows)), met_never_prefetch)
 
 
@@ -176,15 +193,16 @@ def _conditions(request: Request, dialect: Dialect) -> str:
 
 
 @cache
-def _columns_sql(dialect: Dialect) -> tuple[str, str, list[str]]:
-    """Return the SQL for what a claim sets, for a task's bytes, and for an `Attempt`'s fields."""
+def _columns_sql(dialect: Dialect) -> tuple[str, str, list[str], str]:
+    """Return the parts of `ClaimSQL` that are the same for every claim."""
     # Clearing the unique key lets an equal call be enqueued from now on, even if this one retries.
     assignments = f"""
         status = 'running', claim = %(token)s, worker_id = %(worker_id)s, unique_key = NULL,
         attempts = attempts + 1, started_at = {dialect.now_sql()}"""
     size = f"{dialect.byte_length_sql('payload')} + coalesce({dialect.byte_length_sql('terms')}, 0)"
-    stored = ["claim_order", "id", "name", "payload", "terms", "attempts", "failures"]
-    return assignments, size, [*stored, *map(dialect.until_sql, ("run_after", "expires_at")), size]
+    stored = ["-priority", "id", "name", "payload", "terms", "attempts", "failures"]
+    columns = [*stored, *map(dialect.until_sql, ("run_after", "expires_at")), size]
+    return assignments, size, columns, f"never_prefetch OR claim_order < {turns.FAIR_BELOW}"
 
 
 @transactional
@@ -192,26 +210,58 @@ def _claim_in_steps(
     request: Request, rules: ClaimSQL, params: Mapping[str, object]
 ) -> tuple[list[int], bool]:
     """Lock the head of the queue, choose from it, and mark those running. Any database can."""
-    head = _lock_head(rules.where, params)
+    head, fair_round = _lock_next(request, rules.where, params)
     chosen = (request.choose or _prefetchable)(head)
     if len(chosen) > 1:
         chosen = list(_within(request.byte_limit, chosen, rules.size))
     if ids := [task.id for task in chosen]:
         execute(f"UPDATE bgtasks_task SET {rules.assignments} WHERE id IN ({id_list(ids)})", params)
         limits.log_starts([task.id for task in chosen if task.limit_key], request.start_margin)
+        turns.leave([task.id for task in chosen if task.is_fair])
+        if fair_round is not None:
+            fair_round.take(ids)
     return ids, any(task.never_prefetch for task in head)
+
+
+def _lock_next(
+    request: Request, where: str, params: Mapping[str, object]
+) -> tuple[list[Candidate], turns.Round | None]:
+    """Lock the tasks that come next. If some are fair, also return the round that chose them."""
+    name = request.queue_name
+    if request.only_id is not None or request.suspects_near is not None:
+        return _lock_head(where, params), None
+    if name not in _fair_queues:
+        head = _lock_head(where, params)
+        if not (head and head[0].is_fair):
+            return head, None
+    whole_queue = replace(request, after=None, first_attempts_after=None, skips_if_crowded=False)
+    conditions = _conditions(whole_queue, queue_dialect())
+    waiting = turns.Waiting(name, conditions, params, "bgtasks_ready", _CANDIDATE)
+    fair_round = turns.Round(
+        waiting, refuse=lambda rows: _with_locked_keys(starmap(Candidate, rows))
+    )
+    head = list(starmap(Candidate, fair_round.lock(request.limit)))
+    if fair_round.has_fair_tasks:
+        _fair_queues.add(name)
+        return head, fair_round
+    _fair_queues.discard(name)
+    return _lock_next(request, where, params)
 
 
 def _lock_head(where: str, params: Mapping[str, object]) -> list[Candidate]:
     """Lock the first tasks that qualify. One whose unique key is locked counts as locked itself."""
     while True:
         sql = f"""
-            SELECT {", ".join(Candidate.__struct_fields__)} FROM {tasks_by("bgtasks_ready")}
+            SELECT {_CANDIDATE} FROM {tasks_by("bgtasks_ready")}
             WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s {for_update(skip_locked=True)}"""
         head = list(starmap(Candidate, fetch(sql, params)))
-        if not (skipped := unique.with_locked_keys([task.id for task in head if task.unique_key])):
+        if not (skipped := _with_locked_keys(head)):
             return head
         where += f" AND id NOT IN ({id_list(skipped)})"
+
+
+def _with_locked_keys(tasks: Iterable[Candidate]) -> set[int]:
+    return unique.with_locked_keys([task.id for task in tasks if task.unique_key])
 
 
 def _prefetchable(head: list[Candidate]) -> list[Candidate]:

@@ -5,7 +5,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from django.db.models import F, FloatField, TextField
@@ -17,9 +18,9 @@ from django_bgtasks.db.sql import among, batches, by_id
 from django_bgtasks.db.transactions import transactional
 from django_bgtasks.models import Task, TaskError
 from django_bgtasks.status import ENDED, Status
-from django_bgtasks.store import next_status, progress, transitions
+from django_bgtasks.store import next_status, progress, transitions, waits
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, Verdict
-from django_bgtasks.store.blocking import limits, rechecks
+from django_bgtasks.store.blocking import admission, limits, rechecks
 from django_bgtasks.store.calls import ON_END_KEY
 from django_bgtasks.store.transitions import LockedTask
 
@@ -39,6 +40,8 @@ _in_doubt: dict[Attempt, Failure | None] = {}
 # The attempts whose row was locked at the last try. In a batch statement, each would hold up
 # the whole batch again.
 _were_locked: set[Attempt] = set()
+# The names of the tasks whose latest success in this process freed a limit's slot.
+_limited_names: set[str] = set()
 
 
 class Report(NamedTuple):
@@ -132,6 +135,8 @@ def _apply(group: list[tuple[LockedTask, Outcome]], verdict: Verdict, status: St
 
     if status in ENDED:
         transitions.end(tasks, status, **changes)
+    elif status == Status.WAITING:
+        waits.suspend({task: outcome.wait_id for task, outcome in group}, **changes)
     else:
         transitions.advance(tasks, is_due=status == Status.READY, has_parents=False, **changes)
 
@@ -150,7 +155,13 @@ def _write(
     if queue_dialect().has_batch_statements:
         again = _were_locked.intersection(attempts) if _were_locked else ()
         fresh = [attempt for attempt in attempts if attempt not in again] if again else attempts
-        attempts = [*_write_plain_successes(fresh, wait), *again]
+        limited: Sequence[Attempt] = ()
+        if _limited_names and not wait:
+            limited = [attempt for attempt in fresh if attempt.name in _limited_names]
+            fresh = [attempt for attempt in fresh if attempt.name not in _limited_names]
+            limited = _write_plain_successes(limited, transitions.succeed_and_hand_on)
+        fresh = _write_plain_successes(fresh, partial(transitions.succeed_in_bulk, wait=wait))
+        attempts = [*fresh, *limited, *again]
     for batch in batches(attempts):
         unwritten += _write_batch(batch, failures, wait)
     return unwritten
@@ -161,7 +172,7 @@ def _write_batch(
     attempts: Sequence[Attempt], failures: dict[Attempt, Failure], wait: bool
 ) -> list[Attempt]:
     if not queue_dialect().has_batch_statements:
-        attempts = _write_plain_successes(attempts, wait)
+        attempts = _write_plain_successes(attempts, partial(transitions.succeed_in_bulk, wait=wait))
     locked = transitions.lock([attempt.id for attempt in attempts], wait=wait)
     by_claim = {(task.id, task.claim): task for task in locked}
     tasks = {
@@ -169,7 +180,9 @@ def _write_batch(
         for attempt in attempts
         if (task := by_claim.get((attempt.id, attempt.claim.token)))
     }
-    failed = dict(settle([(task, attempt.outcome) for attempt, task in tasks.items()]))
+    outcomes = [(task, attempt.outcome) for attempt, task in tasks.items()]
+    # A caller's transaction may be long, or see an old snapshot, so it leaves admission to others.
+    failed = dict(settle(outcomes) if wait else _settle_and_admit(outcomes))
     for attempt, task in tasks.items():
         if task in failed and attempt.outcome.verdict != Verdict.FAILED:
             failures[attempt] = task, failed[task]
@@ -180,7 +193,23 @@ def _write_batch(
     return [attempt for attempt in attempts if attempt not in tasks]
 
 
-def _write_plain_successes(attempts: Sequence[Attempt], wait: bool) -> Sequence[Attempt]:
+def _settle_and_admit(outcomes: Sequence[tuple[LockedTask, Outcome]]) -> list[Failure]:
+    """Do `settle`, and fill at once the slots that successes free, if their limit is not busy."""
+    succeeded = [task for task, outcome in outcomes if outcome.verdict == Verdict.SUCCEEDED]
+    freed = {task.limit_key: task.name for task in succeeded if task.limit_key}
+    _limited_names.difference_update(task.name for task in succeeded)
+    _limited_names.update(task.name for task in succeeded if task.limit_key)
+    with admission.refilling(freed) as keys:
+        # Without its key, a task makes no request for admission.
+        keyless = {
+            task: task._replace(limit_key=None) for task in succeeded if task.limit_key in keys
+        }
+        return settle([(keyless.get(task, task), outcome) for task, outcome in outcomes])
+
+
+def _write_plain_successes(
+    attempts: Sequence[Attempt], write: Callable[[dict[int, int], dict[int, str]], list[int]]
+) -> Sequence[Attempt]:
     """Write the successes that need no more than their own row updated. Return the others."""
     tokens, results = {}, {}
     for attempt in attempts:
@@ -194,7 +223,7 @@ def _write_plain_successes(attempts: Sequence[Attempt], wait: bool) -> Sequence[
             tokens[attempt.id] = attempt.claim.token
             if outcome.result is not None:
                 results[attempt.id] = outcome.result
-    ids = transitions.succeed_in_bulk(tokens, results, wait=wait) if tokens else []
+    ids = write(tokens, results) if tokens else []
     if len(ids) == len(attempts):
         return []
     written = {(task_id, tokens[task_id]) for task_id in ids}

@@ -12,6 +12,8 @@ class NextDue(NamedTuple):
 
     expiry: float
     scheduled: float
+    waits: float
+    messages: float
     dependencies: float
     limits: float
     schedules: float
@@ -33,6 +35,8 @@ def read() -> NextDue:
     columns = [
         until("expires_at", "bgtasks_task", "AND finished_at IS NULL AND claim IS NULL"),
         until("run_after", "bgtasks_task", "AND status = 'scheduled'"),
+        until("due_at", "bgtasks_wait"),
+        until("due_at", "bgtasks_message"),
         # An unchecked dependency is always due now.
         "0 * " + _FIRST.format("id", "bgtasks_dependency", "AND state = 'unchecked'"),
         until("due_at", "bgtasks_limit_nudge"),

@@ -12,7 +12,7 @@ from django.db.models import CharField, TextField
 from django.db.models.expressions import RawSQL
 
 from django_bgtasks import codec
-from django_bgtasks.db import notify, postgres_batches, queue_dialect
+from django_bgtasks.db import notify, postgres_batches, postgres_slots, queue_dialect
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import among, by_id, execute, fetch, id_list, tasks_by
@@ -21,7 +21,7 @@ from django_bgtasks.models import Dependency, Task, TaskError
 from django_bgtasks.status import ENDED, DependencyState, Status, WaitingFor
 from django_bgtasks.store import enqueue, next_status
 from django_bgtasks.store.attempt import Problem
-from django_bgtasks.store.blocking import limits, rechecks
+from django_bgtasks.store.blocking import limits, rechecks, turns
 from django_bgtasks.store.calls import Call, EnqueueOptions, StoredOptions
 
 # The tasks for whose success `end` would do no more than set the columns.
@@ -37,6 +37,7 @@ class LockedTask(NamedTuple):
     name: str
     queue_name: str
     limit_key: str | None
+    fair_key: str | None
     terms: str | None
     claim: int | None
     attempts: int
@@ -92,25 +93,37 @@ def advance(
         topics.add(task.queue_name if status == Status.READY else notify.HOUSEKEEPING)
     for (status, waiting_for), ids in groups.items():
         update(ids, status=status, waiting_for=waiting_for, claim=None, worker_id=None, **changes)
+    turns.move([task.id for task in tasks if task.fair_key is not None])
     _request_admission(tasks)
     notify.wake(topics)
 
 
-def admit(ids: Collection[int]) -> dict[int, str]:
+def suspend(tasks: Collection[LockedTask], waiting_for: WaitingFor, **changes: object) -> None:
+    """Have running tasks wait for the end of a sleep or for a value, and free their slots."""
+    changes |= {"status": Status.WAITING, "waiting_for": waiting_for}
+    update([task.id for task in tasks], claim=None, worker_id=None, **changes)
+    _request_admission(tasks)
+    notify.wake([notify.HOUSEKEEPING])
+
+
+def admit(ids: Collection[int], *, has_rate: bool) -> dict[int, str]:
     """Make ready those of the tasks that a limit blocks and nobody has locked.
 
     Return the queue of each, by id.
     """
-    queues = {
-        task.id: task.queue_name for task in lock(ids) if task.waiting_for == WaitingFor.LIMIT
-    }
-    if queues:
-        # The ORM would add its own time to the gap between any two tasks that share a slot.
-        execute(f"""
-            UPDATE bgtasks_task
-            SET status = 'ready', waiting_for = NULL, run_after = {queue_dialect().now_sql()}
-            WHERE id IN ({id_list(queues)})""")
+    rows = fetch(f"""
+        SELECT id, queue_name, fair_key FROM {tasks_by("PRIMARY")}
+        WHERE id IN ({id_list(ids)}) AND waiting_for = 'limit' {for_update(skip_locked=True)}""")
+    if queues := {task_id: queue_name for task_id, queue_name, _ in rows}:
+        # Only a claim that does not prefetch counts a start, and the rate may be a new one.
+        changes = _admitted_sql() + (", never_prefetch = true" if has_rate else "")
+        execute(f"UPDATE bgtasks_task SET {changes} WHERE id IN ({id_list(queues)})")
+        turns.move([task_id for task_id, _, fair_key in rows if fair_key is not None])
     return queues
+
+
+def _admitted_sql() -> str:
+    return f"status = 'ready', waiting_for = NULL, run_after = {queue_dialect().now_sql()}"
 
 
 def end(tasks: Collection[LockedTask], status: Status, **changes: object) -> None:
@@ -118,6 +131,7 @@ def end(tasks: Collection[LockedTask], status: Status, **changes: object) -> Non
     if not tasks:
         return
     _mark_ended([task.id for task in tasks], status, **changes)
+    turns.leave([task.id for task in tasks if task.fair_key is not None and task.claim is None])
     _request_admission(tasks)
     rechecks.request([task.id for task in tasks if task.has_dependants])
     # Cancelling a failed task does not end it a second time.
@@ -133,9 +147,7 @@ def succeed_in_bulk(
     Leave out tasks that have an `on_end`. With batch statements, this needs no transaction.
     """
     if queue_dialect().has_batch_statements:
-        columns = _final_columns(Status.SUCCEEDED)
-        assignments = ", ".join([f"{name} = {sql or 'NULL'}" for name, sql in columns.items()])
-        return postgres_batches.finish(assignments, _NOTHING_FOLLOWS, tokens, results, wait=wait)
+        return postgres_batches.finish(_success_sql(), _NOTHING_FOLLOWS, tokens, results, wait=wait)
     rows = fetch(f"""
         SELECT id, claim FROM {tasks_by("PRIMARY")}
         WHERE id IN ({id_list(tokens)}) AND {_NOTHING_FOLLOWS} {for_update(skip_locked=not wait)}
@@ -144,6 +156,28 @@ def succeed_in_bulk(
         result = by_id({task_id: results.get(task_id) for task_id in ids}, TextField())
         _mark_ended(ids, Status.SUCCEEDED, encoded_result=result)
     return ids
+
+
+def succeed_and_hand_on(tokens: Mapping[int, int], results: Mapping[int, str]) -> list[int]:
+    """Like `succeed_in_bulk`, for limited tasks. Each gives its slot to the next of its key.
+
+    It needs batch statements, and no transaction.
+    """
+    rules = postgres_slots.Rules(
+        succeeded=_success_sql(),
+        admitted=_admitted_sql(),
+        is_blocked=limits.IS_BLOCKED,
+        may_inherit=f"claim_order > {turns.FAIR_BELOW}",
+        now=queue_dialect().now_sql(),
+    )
+    ids, topics = postgres_slots.finish(rules, tokens, results)
+    notify.wake(topics)
+    return ids
+
+
+def _success_sql() -> str:
+    columns = _final_columns(Status.SUCCEEDED)
+    return ", ".join([f"{name} = {sql or 'NULL'}" for name, sql in columns.items()])
 
 
 def _final_columns(status: Status) -> dict[str, str | None]:

@@ -57,7 +57,9 @@ def drain(
         declarations.store_declared(declarations.LocalRelease(), own_id=0)
         skipping.rewind_schedules()
     due = _due_tasks(unfinished, HOUSEKEEPING_STEPS, SUSPENDED if delayed else None)
-    return _run_all(due, unfinished.count() + max_attempts, raise_failures)
+    # The claim knows whose turn it is in the queue.
+    in_turns = ((None, queue_name) for _, queue_name in due)
+    return _run_all(in_turns, unfinished.count() + max_attempts, raise_failures)
 
 
 @savepoints.autocommit()
@@ -73,17 +75,17 @@ def drain_from(ids: list[int], max_attempts: int) -> None:
     _run_all(due, len(ids) * _EAGER_ATTEMPTS + max_attempts, raise_failures=False)
 
 
-def _run_all(due: Iterable[tuple[int, str, str]], allowed: int, raise_failures: bool) -> int:
+def _run_all(due: Iterable[tuple[int | None, str]], allowed: int, raise_failures: bool) -> int:
     """Claim, run and record one task after another. Return how many attempts that took."""
     runner, tallies = Runner(), Tallies()
     attempts: Counter[str] = Counter()
-    for task_id, name, queue_name in due:
+    for task_id, queue_name in due:
         if attempts.total() >= allowed:
             raise _too_many_attempts(attempts)
-        attempts[name] += 1
         request = claim.Request(queue_name=queue_name, limit=1, only_id=task_id, choose=list)
         for attempt in claim.claim(request).attempts:
-            _running.names.append(name)
+            attempts[attempt.name] += 1
+            _running.names.append(attempt.name)
             try:
                 error = _run(runner, attempt)
             finally:
@@ -113,7 +115,7 @@ def _due_tasks(
     unfinished: QuerySet[Task],
     steps: Mapping[str, Callable[[], int]],
     skipped: Collection[WaitingFor] | None,
-) -> Iterator[tuple[int, str, str]]:
+) -> Iterator[tuple[int, str]]:
     """Do the housekeeping that is due, yield the most urgent task of all queues, and repeat.
 
     Unless `skipped` is None, skip delays, rates, and those kinds of wait.
@@ -123,7 +125,7 @@ def _due_tasks(
         due_in = next_due.read()._asdict()
         if sum(step() for name, step in steps.items() if due_in[name] <= 0):
             continue
-        if first := ready.values_list("id", "name", "queue_name").first():
+        if first := ready.values_list("id", "queue_name").first():
             yield first
         elif skipped is None or not skipping.skip_next_wait(unfinished, skipped):
             return

@@ -1,23 +1,46 @@
 """Writes what `admission` needs to apply `concurrency` and `rate`: requests, and recent starts.
 
-A limit applies to each key apart. The key is the task's name, plus the call's own limit key if it
-has one. Callers and workers only insert these rows, so they never wait for each other.
+A limit applies to each key apart. The key is the limit's name, plus the call's own limit key if it
+has one. A limit has its task's name, or else a space and its `limit_name`: no task's name begins
+with a space. Callers and workers only insert these rows, so they never wait for each other.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from hashlib import sha256
-from itertools import chain
 from typing import NamedTuple
+
+import msgspec
 
 from django_bgtasks.db import notify, queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import batches, delete_by_id, execute, id_list
+from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, id_list, marks
 from django_bgtasks.db.transactions import BATCH
 from django_bgtasks.models import Limit, LimitStart, Task
+from django_bgtasks.scheduling.durations import Rate
 from django_bgtasks.status import Status, WaitingFor
 from django_bgtasks.store.attempt import storable
-from django_bgtasks.store.calls import Call
+from django_bgtasks.store.calls import Call, EnqueueOptions
+
+IS_BLOCKED = "status = 'waiting' AND waiting_for = 'limit' AND finished_at IS NULL"
+
+
+class Allowance(NamedTuple):
+    """How many tasks of one key may run at once, and how many may start in how long."""
+
+    concurrency: int | None = None
+    rate_starts: int | None = None
+    rate_seconds: float | None = None
+    more_rates: str | None = None
+
+    @property
+    def rates(self) -> list[Rate]:
+        """All of its rates, of which the first has the longest period."""
+        if self.rate_starts is None or self.rate_seconds is None:
+            return []
+        more = msgspec.json.decode(self.more_rates or "[]", type=list[Rate])
+        return [Rate(self.rate_starts, self.rate_seconds), *more]
 
 
 class Request(NamedTuple):
@@ -27,14 +50,24 @@ class Request(NamedTuple):
     key: str
     due_in: float = 0.0
     is_reminder: bool = False
-    concurrency: int | None = None
-    rate_starts: int | None = None
-    rate_seconds: float | None = None
+    # What an enqueue has read from the task's code.
+    declared: Allowance = Allowance()
+
+
+def name_of(key: str, task_name: str) -> str:
+    """Return the name of the limit that a task's key belongs to."""
+    return f" {key.split(' ')[1]}" if key.startswith(" ") else task_name
 
 
 def key_of(call: Call) -> str:
-    """Return the key that a call's limits apply to, made short and safe enough to store."""
-    key = call.options.name if call.limit_key is None else f"{call.options.name} {call.limit_key}"
+    """Return the key that a call's limits apply to."""
+    options = call.options
+    name = options.name if options.limit_name is None else f" {options.limit_name}"
+    return storable_key(name if call.limit_key is None else f"{name} {call.limit_key}")
+
+
+def storable_key(key: str) -> str:
+    """Make a key short and safe enough to store, and keep it distinct."""
     if len(key) <= 255 and key.isprintable():
         return key
     digest = sha256(key.encode(errors="surrogatepass")).hexdigest()
@@ -51,16 +84,22 @@ def declare(calls: Collection[Call]) -> list[str | None]:
     keys = [key_of(call) if call.options.is_limited else None for call in calls]
     by_key = {key: call.options for key, call in zip(keys, calls, strict=True) if key is not None}
     insert_requests(
-        Request(options.name, key, 0.0, False, options.concurrency, *(options.rate or ()))
+        Request(name_of(key, options.name), key, declared=_allowance_of(options))
         for key, options in by_key.items()
     )
     return keys
 
 
+def _allowance_of(options: EnqueueOptions) -> Allowance:
+    starts, seconds = options.rate or (None, None)
+    more_rates = msgspec.json.encode(options.more_rates).decode() if options.more_rates else None
+    return Allowance(options.concurrency, starts, seconds, more_rates)
+
+
 def request_admission(names_by_key: Mapping[str, str]) -> None:
     """Have these keys looked at, as a task of each has become blocked or has freed its slot."""
     if names_by_key:
-        insert_requests(Request(name, key) for key, name in names_by_key.items())
+        insert_requests(Request(name_of(key, name), key) for key, name in names_by_key.items())
         notify.wake([notify.HOUSEKEEPING])
 
 
@@ -72,23 +111,29 @@ def request_for_blocked(**filters: object) -> None:
 
 
 def insert_requests(requests: Iterable[Request]) -> None:
-    columns = f"name, {key_column()}, due_at, {', '.join(Request._fields[3:])}"
-    row = f"(%s, %s, {queue_dialect().now_sql('%s')}, %s, %s, %s, %s)"
+    columns = f"name, {key_column()}, due_at, is_reminder, {', '.join(Allowance._fields)}"
+    row = f"(%s, %s, {queue_dialect().now_sql('%s')}, %s, {marks(Allowance._fields)})"
     for batch in batches(requests):
         values = ", ".join([row] * len(batch))
-        execute(f"INSERT INTO bgtasks_limit_nudge ({columns}) VALUES {values}", [*chain(*batch)])
+        params = [value for request in batch for value in (*request[:-1], *request.declared)]
+        execute(f"INSERT INTO bgtasks_limit_nudge ({columns}) VALUES {values}", params)
 
 
 def log_starts(claimed_ids: Collection[int], margin: float) -> None:
     """Count claimed tasks against their rates, as if each began in `margin` seconds from now."""
     if not claimed_ids:
         return
-    sql = f"""
-        INSERT INTO bgtasks_limit_start (name, {key_column()}, task_id, claim, at)
-        SELECT task.name, limit_key, id, claim, {queue_dialect().now_sql("%s")}
-        FROM bgtasks_task AS task JOIN bgtasks_limit ON bgtasks_limit.name = task.name
-        WHERE id IN ({id_list(claimed_ids)}) AND rate_starts IS NOT NULL"""
-    execute(sql, [margin])
+    ids_by_name = defaultdict(list)
+    sql = f"SELECT id, limit_key, name FROM bgtasks_task WHERE id IN ({id_list(claimed_ids)})"
+    for task_id, key, task_name in fetch(sql):
+        ids_by_name[name_of(key, task_name)].append(task_id)
+    for name, ids in ids_by_name.items():
+        sql = f"""
+            INSERT INTO bgtasks_limit_start (name, {key_column()}, task_id, claim, at)
+            SELECT bgtasks_limit.name, limit_key, id, claim, {queue_dialect().now_sql("%s")}
+            FROM bgtasks_task JOIN bgtasks_limit ON bgtasks_limit.name = %s
+            WHERE id IN ({id_list(ids)}) AND rate_starts IS NOT NULL"""
+        execute(sql, [margin, name])
 
 
 def refund_start(key: str | None, task_id: int, token: int | None) -> None:

@@ -7,8 +7,8 @@ from time import monotonic
 
 from django_bgtasks.conf import settings
 from django_bgtasks.scheduling.backoff import IdleSleep
-from django_bgtasks.store import due, next_due, prune, stats
-from django_bgtasks.store.blocking import admission, dependencies, limits
+from django_bgtasks.store import due, next_due, prune, stats, waits
+from django_bgtasks.store.blocking import admission, dependencies, limits, turns
 from django_bgtasks.store.schedules import ticks
 from django_bgtasks.worker.database import OUTAGES, DatabaseLoop
 from django_bgtasks.worker.loop import log_throttle
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 HOUSEKEEPING_STEPS: dict[str, Callable[[], int]] = {
     "expiry": due.cancel_expired,
     "scheduled": due.release_due,
+    "waits": waits.end_due,
+    "messages": waits.deliver,
     "dependencies": dependencies.check,
     "limits": admission.admit,
     "schedules": ticks.fire_due,
@@ -55,12 +57,12 @@ class Housekeeper(DatabaseLoop):
         if moved:
             self._blocked_sleep.reset()
             return 0
-        waits = [due_in[name] - (monotonic() - read_at) for name in steps if due_in[name] > 0]
-        if len(waits) < len(steps) or self._reaper.has_exited_workers:
-            waits.append(self._blocked_sleep.next())
+        pauses = [due_in[name] - (monotonic() - read_at) for name in steps if due_in[name] > 0]
+        if len(pauses) < len(steps) or self._reaper.has_exited_workers:
+            pauses.append(self._blocked_sleep.next())
         else:
             self._blocked_sleep.reset()
-        return min(*waits, self._prune_at - monotonic(), settings.MAX_IDLE_SLEEP)
+        return min(*pauses, self._prune_at - monotonic(), settings.MAX_IDLE_SLEEP)
 
     def _prune(self) -> int:
         began = monotonic()
@@ -71,6 +73,7 @@ class Housekeeper(DatabaseLoop):
             self._prune_at = monotonic() + (monotonic() - began)
         else:
             limits.forget_old_starts()
+            turns.forget_empty_lines()
             # A 0.1 worker may have left a reminder in a state that `next_due` does not see.
             dependencies.check()
         return 0
