@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from bisect import bisect_left
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import NamedTuple
@@ -60,8 +61,8 @@ _UNSUPPORTED = {
     r"\b(?:\d+W|W\d*)\b": "Quartz's nearest weekday. The only form of it here is LW",
     r"\b\d+C\b": "Quartz's day in a calendar. Name the days themselves",
     r"\b[HR]\b|\d*~\d*": "a hashed or random time, as in Jenkins. Choose a fixed one",
-    r"\b(?:CRON_)?TZ=": "a time zone inside the rule. Use the schedule's `timezone`",
-    r"@EVERY\b|\bRATE\(": "an interval. Use `every`",
+    r"\b(?:CRON_)?TZ=": "a time zone inside the rule. Set the schedule's time zone",
+    r"@EVERY\b|\bRATE\(": "an interval. Give it as an interval, in place of a cron rule",
 }
 # The calendar repeats within the 50 years that cronsim searches, so any start would do.
 _SOME_DAY = datetime(2000, 1, 1)
@@ -85,7 +86,7 @@ def clean(value: object, what: str = "cron") -> str:
     return rule
 
 
-def describe(rule: str) -> str:
+def describe(rule: str, *, needs_both_days: bool = False) -> str:
     """Say the rule in words. With both day fields set, say whether either or both must match."""
     _check(expression := _expression(rule))
     fields = expression.split()
@@ -93,7 +94,7 @@ def describe(rule: str) -> str:
     every_date = times.days >= set(range(1, 32))
     every_weekday = {0 if day == 7 else day for day in times.weekdays} >= set(range(7))
     # As in Vixie cron, either is enough unless one of them begins with a star.
-    needs_both = fields[3].startswith("*") or fields[5].startswith("*")
+    needs_both = needs_both_days or fields[3].startswith("*") or fields[5].startswith("*")
     if not (every_date or every_weekday):
         if needs_both:
             return f"{times.explain()}, only when both the date and the day of the week match"
@@ -112,6 +113,18 @@ def next_after(rule: str, zone: ZoneInfo, after: datetime) -> datetime | None:
     time. Rules for every hour just follow the clock, and `*` minutes go on in a repeated hour.
     """
     return _next_after(_expression(rule), zone, after.astimezone(UTC).replace(microsecond=0))
+
+
+def on_both_days(rule: str, after: datetime) -> Iterator[datetime]:
+    """Yield the later wall-clock times of a rule whose two day fields must both match."""
+    *time, day, month, weekday = _expression(rule).split()
+    by_date, by_weekday = " ".join([*time, day, month, "*"]), " ".join([*time, "*", "*", weekday])
+    second, after = timedelta(seconds=1), after.replace(tzinfo=None)
+    # Each rule in turn skips ahead to its next time, until they agree.
+    while on_date := next(CronSim(by_date, after), None):
+        if (on_weekday := next(CronSim(by_weekday, on_date - second))) == on_date:
+            yield on_date
+        after = max(on_date, on_weekday - second)
 
 
 @lru_cache(maxsize=1024)
@@ -240,7 +253,7 @@ def _check_term(position: int, term: str) -> None:
     # Cron starts counting afresh each hour, so "*/90" would silently mean every 60 minutes.
     if any(int(step) > len(values) for step in re.findall(r"/(\d+)", term)):
         raise ValueError(
-            f"has a step of more than {len(values)} as its {name}. Use `every` for that."
+            f"has a step of more than {len(values)} as its {name}. Use an interval for that."
         )
     if not term:
         raise ValueError(f"has a comma too many in its {name}.")

@@ -12,7 +12,7 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext, ngettext, override
 
 from django_bgtasks import options, validators
-from django_bgtasks.scheduling import cron, times
+from django_bgtasks.scheduling import beat_rules, cron, times
 from django_bgtasks.validators import Validator, optional
 
 
@@ -32,7 +32,8 @@ class Timetable:
         tick = self.at if self.at and self.at > after else None
         if self.cron:
             after = max(after, self.start_at - timedelta.resolution) if self.start_at else after
-            tick = cron.next_after(self.cron, ZoneInfo(self.timezone), after)
+            next_after = beat_rules.next_after if _is_celerys(self.cron) else cron.next_after
+            tick = next_after(self.cron, ZoneInfo(self.timezone), after)
         elif self.every:
             tick = self.start_at or previous or after
             if tick <= after:
@@ -50,7 +51,8 @@ class Timetable:
 
     def describe(self) -> str:
         if self.cron:
-            return f"{cron.describe(self.cron)} ({self.timezone})"
+            describe = beat_rules.describe if _is_celerys(self.cron) else cron.describe
+            return f"{describe(self.cron)} ({self.timezone})"
         if self.at:
             local = self.at.astimezone(ZoneInfo(self.timezone))
             time = local.strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00")
@@ -110,6 +112,16 @@ def instant(value: object, what: str) -> datetime:
     return cast(datetime, validators.moment(moment, what)).astimezone(UTC)
 
 
+def _is_celerys(rule: str) -> bool:
+    return rule.lstrip().lower().startswith(beat_rules.PREFIX)
+
+
+def _rule(value: object, what: str) -> str:
+    if isinstance(value, str) and _is_celerys(value):
+        return beat_rules.clean(value, what)
+    return cron.clean(value, what)
+
+
 def _using(value: object, what: str) -> dict[str, object]:
     if not isinstance(value, Mapping | None):
         raise TypeError(f"{what} must be a dict of what `using()` takes, not {value!r:.100}.")
@@ -133,7 +145,7 @@ RULES: dict[str, Validator] = {
     "name": lambda value, what: validators.task_name(value or "", what),
     "task_name": _task_name,
     "options": _using,
-    "cron": optional(cron.clean),
+    "cron": optional(_rule),
     "every": optional(interval),
     "at": optional(instant),
     "timezone": zone_name,
