@@ -68,7 +68,7 @@ def choose_entries(case: Case, arguments) -> list[Entry]:
             continue
         if isinstance(entry, Alternative) and not arguments.all_setups:
             continue
-        if listing.kind != "redis" or is_installed(case, find_program, "redis-server"):
+        if not listing.needs_redis or is_installed(case, find_program, "redis-server"):
             chosen.append(entry)
     return chosen
 

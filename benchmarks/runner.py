@@ -71,7 +71,7 @@ class Runner:
             "BENCH_DATABASE": json.dumps(database),
             "BENCH_LEDGER": str(ledger),
         }
-        if CONTENDERS[row.contender].kind == "redis":
+        if CONTENDERS[row.contender].needs_redis:
             variables["BENCH_REDIS_URL"] = self.services.empty_redis()
         order = {"case": case.name, "size": row.size, "options": row.options, "output": str(output)}
         command = [*shlex.split(self.wrapper), PYTHON, "-m", "benchmarks.trial", json.dumps(order)]

@@ -25,7 +25,7 @@ class Target:
     inverse: bool = False  # For times, so that a greater ratio is always better.
 
     def measure(self, result: Result) -> float | None:
-        ours = [row for row in result.measured() if row.contender == "bgtasks"]
+        ours = [row for row in result.measured() if CONTENDERS[row.contender].kind in OURS]
         row = next((each for each in ours if self.options.items() <= each.options.items()), None)
         if row is None:
             return None
@@ -71,6 +71,12 @@ TARGETS = [
     Target("latency", "Time to start, p99 in ms", at_most=5, figure="p99 ms"),
     Target("sqlite", "Drain on SQLite, against the fastest peer there", PEERS, 10),
     Target("mariadb", "Drain on MariaDB, against the fastest peer there", PEERS, 10),
+    Target("celery-late", "Celery no-op tasks with acks_late, against its own brokers", PEERS, 10),
+    Target("celery-drain", "Celery no-op tasks, against its own brokers", PEERS, 5),
+    Target("celery-orm", "Celery ORM inserts, against its own brokers", PEERS, 5),
+    Target("celery-delay", "Celery's delay(), against its own brokers", PEERS, 1.3),
+    Target("celery-chain", "A Celery chain, against its own brokers", PEERS, 1),
+    Target("celery-chord", "A Celery chord, against its own brokers", PEERS, 1),
     Target(
         "history",
         "Drain beside a long history, against an empty table",

@@ -13,6 +13,11 @@ class Listing(NamedTuple):
     title: str
     package: str | None
     kind: str  # "ours", "database", "redis" or "baseline"
+    keeps_results_in_redis: bool = False
+
+    @property
+    def needs_redis(self) -> bool:
+        return self.kind == "redis" or self.keeps_results_in_redis
 
 
 CONTENDERS = {
@@ -23,6 +28,8 @@ CONTENDERS = {
     "ox": Listing("django-ox", "django-ox", "database"),
     "huey_sqlite": Listing("Huey (SQLite)", "huey", "database"),
     "celery": Listing("Celery (Redis)", "celery", "redis"),
+    "celery_pgmq": Listing("Celery (PGMQ)", "pgmq", "database", keeps_results_in_redis=True),
+    "celery_bgtasks": Listing("Celery (django-bgtasks)", "celery", "ours"),
     "dramatiq": Listing("Dramatiq (Redis)", "dramatiq", "redis"),
     "huey": Listing("Huey (Redis)", "huey", "redis"),
     "bare": Listing("No queue", None, "baseline"),

@@ -1,4 +1,7 @@
-"""Celery on Redis, set up for many short tasks: deep prefetch, no results, no rate limits."""
+"""Celery on Redis, set up for many short tasks: deep prefetch, no results, no rate limits.
+
+Its other brokers use the same app and the same tasks.
+"""
 
 import django
 from celery import Celery
@@ -11,12 +14,26 @@ django.setup()  # Its worker is not a management command.
 
 from benchmarks.project import bodies  # noqa: E402
 
-app = Celery(broker=settings.REDIS_URL)
+app = Celery()
+app.config_from_object("django.conf:settings", namespace="CELERY")
 app.conf.task_ignore_result = True
 app.conf.worker_prefetch_multiplier = 128
 app.conf.worker_disable_rate_limits = True
 app.conf["CELERY_DB_REUSE_MAX"] = 1_000_000  # Else it reconnects to the database for each task.
 TASKS = {name: app.task(getattr(bodies, name), name=name) for name in ("noop", "insert")}
+TASKS["late_noop"] = app.task(bodies.noop, name="late_noop", acks_late=True)
+
+
+@app.task(name="count_on", ignore_result=False)
+def count_on(number):
+    bodies.noop(number)
+    return number + 1
+
+
+@app.task(name="total", ignore_result=False)
+def total(numbers):
+    bodies.noop(len(numbers))
+    return sum(numbers)
 
 
 class CeleryOnRedis(Contender):

@@ -19,6 +19,14 @@ match CONTENDER:
         BGTASKS = {"IMPORTS": ["benchmarks.contenders.bgtasks"]}
         if case_module := os.environ.get("BENCH_CASE_MODULE"):
             BGTASKS["IMPORTS"].append(case_module)
+    case "celery":
+        CELERY_BROKER_URL = REDIS_URL
+    case "celery_pgmq":
+        CELERY_BROKER_URL = "pgmq://{USER}@{HOST}:{PORT}/{NAME}".format(**DATABASE)
+        CELERY_BROKER_TRANSPORT_OPTIONS = {"init_extension": False}
+    case "celery_bgtasks":
+        INSTALLED_APPS += ["django_bgtasks"]
+        CELERY_BROKER_URL = "bgtasks://"
     case "procrastinate":
         INSTALLED_APPS += ["procrastinate.contrib.django"]
         PROCRASTINATE_IMPORT_PATHS = ["benchmarks.contenders.procrastinate"]
