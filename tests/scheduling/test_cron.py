@@ -124,7 +124,7 @@ def test_a_rule_as_people_type_it_means_the_same(typed, plain):
         ("0 9 * * FRI-MONL", "day of the week"),
         ("H/15 * * * *", "Jenkins"),
         ("0~30 9 * * *", "random"),
-        ("CRON_TZ=Asia/Tokyo 0 9 * * *", "`timezone`"),
+        ("CRON_TZ=Asia/Tokyo 0 9 * * *", "the schedule's time zone"),
         ("@every 5m", "Give it as an interval"),
         ("0 12 * * ? *", "AWS"),
         ("0 18 ? * MON-FRI *", "AWS"),
