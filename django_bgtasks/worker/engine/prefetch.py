@@ -15,6 +15,8 @@ _MOST_PREFETCHED = 4000
 _SLOW = 0.15
 # The seconds of work to hold of tasks that would all fail if the host died while it held them.
 _CAUTIOUS_HORIZON = 0.01
+# A write costs as much as several short tasks, however few outcomes it has.
+_LONGEST_WRITE_PAUSE = 0.05
 # The most bytes of arguments to hold, besides those of the tasks that are running on threads.
 HELD_BYTES = 32 * 2**20
 # Past the first size of unrecorded outcomes nothing is claimed, and past the second nothing begins.
@@ -61,6 +63,11 @@ class PrefetchWindow:
     def fitting(self) -> int:
         """How many tasks like the latest can be prefetched without their outcomes piling up."""
         return int(UNRECORDED_BYTES / max(self._mean_size, 1))
+
+    def write_pause(self, unfinished: int) -> float:
+        """Return how long outcomes may gather, as the tasks that wait keep the threads busy."""
+        waiting = min(unfinished - self.threads, self.prefetched) if self.fixed is None else 0
+        return min(max(waiting, 0) * self._mean_duration / self.threads, _LONGEST_WRITE_PAUSE)
 
     def is_overfull(self, waiting: int) -> bool:
         """Whether tasks have turned so slow that most of those waiting will go stale."""
