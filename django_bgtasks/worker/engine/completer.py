@@ -75,7 +75,8 @@ class Completer(DatabaseLoop):
             held.put_back(self._postponed)
             self._postponed = []
         if attempts := held.take_ended():
-            self._write_at = monotonic() + self._write_every
+            pause = max(self._write_every, held.window.write_pause(len(held.unfinished)))
+            self._write_at = monotonic() + pause
             self._write(attempts)
         self._running_sync.run_if_due()
         is_ending = self._lifecycle.is_ending
