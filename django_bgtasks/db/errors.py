@@ -1,6 +1,6 @@
 """Tells what a database error means, whichever database raised it."""
 
-from django.db import OperationalError
+from django.db import DatabaseError
 
 
 def is_deadlock(error: BaseException) -> bool:
@@ -19,12 +19,17 @@ def is_lock_timeout(error: BaseException) -> bool:
     return _has_code(error, postgres="55P03", mysql=1205)
 
 
+def is_read_only(error: BaseException) -> bool:
+    """Return whether the server refused a write, as one does that is no longer the primary."""
+    return _has_code(error, postgres="25006", mysql=1290)
+
+
 def is_busy(error: BaseException) -> bool:
     """Return whether SQLite gave up waiting for its one write lock."""
     return getattr(error.__cause__, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
 def _has_code(error: BaseException, *, postgres: str, mysql: int) -> bool:
-    if isinstance(error, OperationalError):
+    if isinstance(error, DatabaseError):
         return error.args[:1] == (mysql,) or getattr(error.__cause__, "sqlstate", None) == postgres
     return getattr(error, "sqlstate", None) == postgres

@@ -8,7 +8,7 @@ from time import monotonic, sleep
 
 from django import db as django_db
 
-from django_bgtasks.db import dialect_of
+from django_bgtasks.db import dialect_of, errors
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.dialect import network_timeout
 from django_bgtasks.scheduling.backoff import IdleSleep
@@ -48,7 +48,7 @@ class ReusedConnection:
         self._django_ensure_connection = db.ensure_connection
         vars(db)["ensure_connection"] = self._ensure_connection
         self.attributes = AttributeSnapshot(db)
-        # The current task may have changed the session, so no other task may use it.
+        # The current task may have changed the session, or cannot write in it. No other may use it.
         self.has_session_state = False
         # The connection broke, or could not be made.
         self.is_lost = False
@@ -157,7 +157,12 @@ class ReusedConnection:
             self.has_session_state = not isinstance(sql, str) or (
                 may_change_session(sql) and not self.attributes.sets_tenant(sql)
             )
-        result = execute(sql, *rest)
+        try:
+            result = execute(sql, *rest)
+        except django_db.DatabaseError as error:
+            # A demoted server still answers pings, so only a new connection finds the primary.
+            self.has_session_state |= errors.is_read_only(error)
+            raise
         self._answered_at = monotonic()
         return result
 
