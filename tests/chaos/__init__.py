@@ -6,6 +6,9 @@ STARTS_A_SECOND = 8
 # How many items a resuming task loops over.
 ITEMS = 6
 
+# Seconds from a new leader's first possible commit until every host starts tasks again.
+RESUME_WITHIN = 5
+
 # The faults, by where they can strike.
 ANYWHERE = [
     "kill-child",
@@ -14,8 +17,10 @@ ANYWHERE = [
     "poison",
     "freeze-child",
     "freeze-host",
-    "crash-database",
-    "fail-over",
+    "large-arguments",
+    "no-connections",
 ]
+OF_A_PAIR = ["crash-database", "fail-over"]
+UNDER_PATRONI = ["switch-over", "kill-leader", "cut-off-leader"]
 THROUGH_A_PROXY = ["cut", "lose-replies", "black-hole"]
 BETWEEN_HOSTS = ["partition"]

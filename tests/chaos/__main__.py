@@ -15,7 +15,7 @@ from pathlib import Path
 
 import django
 
-from tests.chaos import ANYWHERE, BETWEEN_HOSTS, THROUGH_A_PROXY
+from tests.chaos import ANYWHERE, BETWEEN_HOSTS, OF_A_PAIR, THROUGH_A_PROXY, UNDER_PATRONI
 from tests.chaos.cluster import Cluster
 from tests.chaos.network import Network
 from tests.ledger import PATH_VARIABLE, Ledger
@@ -29,7 +29,9 @@ def parse_options():
     add("--short", dest="tasks", action="store_const", const=0, help="strike each fault once")
     add("--pace", type=int, default=300, help="tasks to enqueue a second (%(default)s)")
     add("--hosts", action="store_true", help="a network namespace for each worker; needs root")
-    add("--faults", help=f"some of {', '.join(ANYWHERE + THROUGH_A_PROXY + BETWEEN_HOSTS)}")
+    add("--cluster", action="store_true", help="hosts, and three nodes under Patroni and etcd")
+    every = ANYWHERE + OF_A_PAIR + UNDER_PATRONI + THROUGH_A_PROXY + BETWEEN_HOSTS
+    add("--faults", help=f"some of {', '.join(every)}")
     add("--dead-after", type=float, default=5, help="the workers' DEAD_AFTER (%(default)s)")
     add("--seed", type=int, default=0, help="decides the mix of tasks and the order of faults")
     add(
@@ -40,22 +42,34 @@ def parse_options():
     options = parser.parse_args()
     if options.pace <= 0 or options.dead_after <= 0:
         parser.error("--pace and --dead-after must be above zero")
-    known = ANYWHERE + (BETWEEN_HOSTS if options.hosts else THROUGH_A_PROXY)
+    options.hosts |= options.cluster
+    known = [
+        *ANYWHERE,
+        *(UNDER_PATRONI if options.cluster else OF_A_PAIR),
+        *(BETWEEN_HOSTS if options.hosts else THROUGH_A_PROXY),
+    ]
     options.faults = options.faults.lower().replace(",", " ").split() if options.faults else known
     if not options.faults or not set(options.faults) <= set(known):
-        parser.error(f"with{'out' * (not options.hosts)} --hosts, --faults takes {','.join(known)}")
+        parser.error(f"with these options, --faults takes {','.join(known)}")
     return options
+
+
+def producers_database(cluster):
+    """A site, too, must give up on a server that has vanished."""
+    database = cluster.servers.database()
+    keepalives = {"keepalives_idle": 2, "keepalives_interval": 1, "tcp_user_timeout": 5000}
+    return database | {"OPTIONS": database["OPTIONS"] | keepalives}
 
 
 def main(options, folder):
     ledger = Ledger(folder / "ledger.jsonl")
     with (
         Network() if options.hosts else nullcontext() as network,
-        Cluster(folder, network) as cluster,
+        Cluster(folder, network, has_patroni=options.cluster) as cluster,
     ):
         os.environ |= {
             "DJANGO_SETTINGS_MODULE": "tests.chaos.settings",
-            "CHAOS_DATABASE": json.dumps(cluster.pair.database()),
+            "CHAOS_DATABASE": json.dumps(producers_database(cluster)),
             "CHAOS_DEAD_AFTER": str(options.dead_after),
             PATH_VARIABLE: str(ledger.path),
         }

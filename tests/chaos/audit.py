@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from tests.chaos import CONCURRENCY, ITEMS, STARTS_A_SECOND
+from tests.chaos import CONCURRENCY, ITEMS, RESUME_WITHIN, STARTS_A_SECOND
 
 ATOMIC = ("atomic", "hostage")
 # A body reads the clock a little after the worker has let it begin.
@@ -54,6 +54,7 @@ class Audit:
             "loops that skipped an item or repeated two": self.bad_resumptions,
             "starts over `concurrency`": self.over_concurrency,
             "starts over `rate`": self.over_rate,
+            "hosts that were slow to follow a new leader": self.slow_resumptions,
         }
         return {title: list(check()) for title, check in checks.items()}
 
@@ -176,6 +177,11 @@ class Audit:
             for first, last in zip(punctual, punctual[STARTS_A_SECOND:], strict=False):
                 if last.start - first.start < 1 - RATE_SLACK:
                     yield f"{STARTS_A_SECOND + 1} starts from {first} to {last}"
+
+    def slow_resumptions(self):
+        for host, seconds in self.history.resumptions():
+            if seconds > RESUME_WITHIN:
+                yield f"host {host} took {seconds:.1f} s"
 
     def _was_hit_thrice(self, row):
         """Whether the run killed a suspect that ran alone. No queue could tell from guilt."""

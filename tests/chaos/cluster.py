@@ -1,9 +1,10 @@
-"""What the faults strike: PostgreSQL with a synchronous standby, and the workers' hosts."""
+"""What the faults strike: the database's servers, and the workers' hosts."""
 
 import json
 import sys
 from contextlib import ExitStack
 
+from tests.chaos.patroni import Patroni
 from tests.processes import Process
 from tests.proxy import Proxy
 from tests.servers import LOOPBACK, Postgres
@@ -61,8 +62,10 @@ class Pair:
 class Host:
     """Keeps one `run_bgtasks` going, either behind a proxy or in a network namespace."""
 
-    def __init__(self, number, log_path, database, *, launcher=(), proxy=None, env=None):
-        self.number, self.log_path, self.proxy = number, log_path, proxy
+    def __init__(self, number, log_path, database, *, namespace=None, proxy=None, env=None):
+        self.number, self.log_path = number, log_path
+        self.namespace, self.proxy = namespace, proxy
+        launcher = namespace.launcher if namespace else ()
         self.command = [*launcher, sys.executable, "-m", "django", "run_bgtasks"]
         self.env = {"CHAOS_HOST": str(number), "CHAOS_DATABASE": json.dumps(database), **env}
         self.started = []
@@ -80,22 +83,31 @@ class Host:
 
 
 class Cluster(ExitStack):
-    def __init__(self, folder, network=None):
+    """The workers' hosts, and their `servers`: a `Pair`, or three nodes under `Patroni`."""
+
+    def __init__(self, folder, network=None, *, has_patroni=False):
         super().__init__()
-        self.folder, self.network = folder, network
+        self.folder, self.network, self.has_patroni = folder, network, has_patroni
         self.hosts = []
 
     def __enter__(self):
-        self.pair = self.enter_context(Pair(self.network.address if self.network else LOOPBACK))
+        if self.has_patroni:
+            servers = Patroni(self.folder, self.network)
+        else:
+            servers = Pair(self.network.address if self.network else LOOPBACK)
+        self.servers = self.enter_context(servers)
         return self
 
     def add_host(self, env):
         number = len(self.hosts)
         if self.network:
-            database, way = self.pair.database(), {"launcher": self.network.add_host(number)}
+            is_proxied = self.has_patroni and number % 2
+            database = self.servers.proxied_database() if is_proxied else self.servers.database()
+            way = {"namespace": self.network.add_host()}
         else:
-            proxy = self.enter_context(Proxy(self.pair.primary.port))
-            database, way = self.pair.primary.database() | {"PORT": proxy.port}, {"proxy": proxy}
+            proxy = self.enter_context(Proxy(self.servers.primary.port))
+            database = self.servers.primary.database() | {"PORT": proxy.port}
+            way = {"proxy": proxy}
         host = Host(number, self.folder / f"host-{number}.log", database, env=env, **way)
         self.hosts.append(host)
         self.callback(host.close)

@@ -2,12 +2,16 @@
 
 import random
 import time
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import psutil
+import psycopg
+from django.db import connection
 
-from tests.chaos.tasks import hostage, hostage_ledger, poison
+from tests.chaos import RESUME_WITHIN
+from tests.chaos.tasks import hostage, hostage_ledger, large, poison
 from tests.ledger import record
 from tests.waiting import wait_until
 
@@ -51,6 +55,35 @@ class Faults:
     def poison(self, host):
         self._enqueue(poison)
 
+    def large_arguments(self, host):
+        """Tasks near the size limit arrive together, and a process dies among them."""
+        text = "x" * 900_000
+        wait_until(lambda: self.producer.enqueue(lambda batch: batch.add([large] * 40, text)))
+        self.kill_child(host)
+
+    def no_connections(self, host):
+        """Another client takes every free connection, and those of half the workers' sessions."""
+        params = connection.get_connection_params() | {"application_name": "greedy"}
+        sessions = """SELECT pid FROM pg_stat_activity
+            WHERE backend_type = 'client backend' AND application_name IN ('', 'bgtasks')"""
+        with ExitStack() as taken:
+            for each in self.cluster.hosts:
+                taken.enter_context(cut_off(each))
+
+            def take_one():
+                with suppress(psycopg.OperationalError):
+                    return taken.enter_context(psycopg.connect(**params, autocommit=True))
+
+            first = wait_until(take_one)
+            pids = first.execute(sessions).fetchall()
+            while take_one():
+                pass
+            for pid in self.chance.sample(pids, len(pids) // 2):
+                first.execute("SELECT pg_terminate_backend(%s, 1000)", pid)
+                take_one()
+            self.hostage.record("let go")
+            time.sleep(self.dead_after / 2)
+
     def freeze_child(self, host):
         """Its supervisor vouches for it, so nothing may be taken over."""
         children = host.supervisor.children()
@@ -70,7 +103,7 @@ class Faults:
             host.supervisor.signal(SIGCONT)
 
     def crash_database(self, host):
-        pair = self.cluster.pair
+        pair = self.cluster.servers
         pair.primary.kill()
         self.hostage.record("let go")
         # For long enough that every heartbeat looks stale afterwards.
@@ -80,11 +113,27 @@ class Faults:
 
     def fail_over(self, host):
         # No waiting for the standby to catch up: the commits in flight are the point.
-        new_port = self.cluster.pair.standby.port
+        new_port = self.cluster.servers.standby.port
         for each in self.cluster.hosts:
             if each.proxy:
                 each.proxy.target = new_port
-        self.cluster.pair.fail_over()
+        self.cluster.servers.fail_over()
+
+    def switch_over(self, host):
+        with self._new_leader() as old:
+            assert old.ask("/switchover", {"leader": old.name}), "Patroni refused to switch over."
+
+    def kill_leader(self, host):
+        with self._new_leader() as old:
+            old.kill()
+        old.start()
+        self.cluster.servers.wait_until_whole()
+
+    def cut_off_leader(self, host):
+        with self._new_leader() as old:
+            old.host.partition()
+        old.host.join()
+        self.cluster.servers.wait_until_whole()
 
     def cut(self, host):
         host.proxy.cut()
@@ -115,9 +164,24 @@ class Faults:
 
     def partition(self, host):
         with cut_off(host):
-            self.cluster.network.partition(host.number)
+            host.namespace.partition()
             self._wait_for_takeover(host)
-            self.cluster.network.join(host.number)
+            host.namespace.join()
+
+    @contextmanager
+    def _new_leader(self):
+        """Yield the leader. Then wait for another, and for work to go on without the old one."""
+        old = self.cluster.servers.wait_until_whole()
+        self.hostage.record("let go")
+        with ThreadPoolExecutor() as watcher:
+            elected = watcher.submit(self._note_new_leader, old)
+            yield old
+            elected.result()
+        time.sleep(2 * RESUME_WITHIN)
+
+    def _note_new_leader(self, old):
+        self.cluster.servers.wait_for_leader(other_than=old)
+        record("new leader", hosts=[str(each.number) for each in self.cluster.hosts])
 
     def _enqueue(self, kind):
         """Return the number of a task that surely committed."""

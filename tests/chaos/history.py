@@ -1,5 +1,6 @@
 """The ledger of a run, put in order. It holds nothing that the queue has said of itself."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -63,6 +64,15 @@ class History:
             and attempt.start <= each.time + RECONNECTING
             for each in self.events["cut off"]
         )
+
+    def resumptions(self):
+        """Yield each host after each new leader, with the seconds until it started a task."""
+        every = [each for attempts in self.attempts.values() for each in attempts]
+        for election in self.events["new leader"]:
+            later = [each for each in every if each.start >= election.time]
+            for host in election.hosts:
+                first = min((each.start for each in later if each.host == host), default=math.inf)
+                yield host, first - election.time
 
     def was_just_thawed(self, attempt):
         return any(

@@ -1,9 +1,11 @@
 """Hosts of their own: network namespaces on a bridge, with no route to anywhere else."""
 
 import ctypes
+import itertools
 import os
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from signal import SIGKILL
 
 from tests.servers import NotInstalled, find_program
 
@@ -11,7 +13,31 @@ SUBNET = "10.77.0"
 
 
 def ip(command):
-    subprocess.run([find_program("ip"), *command.split()], check=True)
+    return subprocess.check_output([find_program("ip"), *command.split()])
+
+
+class Namespace:
+    """One host's place on the bridge."""
+
+    def __init__(self, number, name, hub):
+        self.number, self.name, self.hub = number, name, hub
+        self.address = f"{SUBNET}.{10 + number}"
+        # The words that run a command on this host.
+        self.launcher = [find_program("ip"), "netns", "exec", name]
+
+    def partition(self):
+        """Drop the host's packets. Its link stays up, so neither end is told."""
+        ip(f"-n {self.hub} link set port{self.number} nomaster")
+
+    def join(self):
+        ip(f"-n {self.hub} link set port{self.number} master switch")
+
+    def kill_all(self):
+        """End every process on this host."""
+        while pids := ip(f"netns pids {self.name}").split():
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), SIGKILL)
 
 
 class Network(ExitStack):
@@ -22,6 +48,7 @@ class Network(ExitStack):
     def __enter__(self):
         if os.geteuid() != 0:
             raise NotInstalled("only root can make network namespaces")
+        self._numbers = itertools.count()
         self.hub = self._add_namespace("database")
         with open(f"/run/netns/{self.hub}") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
@@ -31,21 +58,14 @@ class Network(ExitStack):
         ip(f"-n {self.hub} address add {self.address}/24 dev switch")
         return self
 
-    def add_host(self, number):
-        """Return the words that run a command on the new host."""
-        name = self._add_namespace(number)
-        ip(f"-n {self.hub} link add port{number} up type veth peer name eth0 netns {name}")
-        ip(f"-n {name} address add {SUBNET}.{10 + number}/24 dev eth0")
-        ip(f"-n {name} link set eth0 up")
-        self.join(number)
-        return [find_program("ip"), "netns", "exec", name]
-
-    def partition(self, number):
-        """Drop the host's packets. Its link stays up, so neither end is told."""
-        ip(f"-n {self.hub} link set port{number} nomaster")
-
-    def join(self, number):
-        ip(f"-n {self.hub} link set port{number} master switch")
+    def add_host(self):
+        number = next(self._numbers)
+        host = Namespace(number, self._add_namespace(number), self.hub)
+        ip(f"-n {self.hub} link add port{number} up type veth peer name eth0 netns {host.name}")
+        ip(f"-n {host.name} address add {host.address}/24 dev eth0")
+        ip(f"-n {host.name} link set eth0 up")
+        host.join()
+        return host
 
     def _add_namespace(self, label):
         name = f"bgtasks-chaos-{os.getpid()}-{label}"

@@ -58,6 +58,8 @@ def run(cluster, ledger, options):
     print(f"\n{struck.total()} faults in {time.monotonic() - began:.0f} s: {dict(struck)}\n")
     for title, count in audit.allowances().items():
         print(f"{count:9,}  {title}")
+    if delays := [f"{seconds:.1f}" for _, seconds in history.resumptions()]:
+        print("\nSeconds from each new leader to a start on each host:", *delays)
     print("\nMust be 0:")
     for title, cases in broken.items():
         print(f"{len(cases):9,}  {title}", *cases[:5], sep="\n             ")

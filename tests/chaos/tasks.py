@@ -102,6 +102,13 @@ def rated(number, key):
 
 
 @task
+def large(number, text):
+    with attempt(number) as result:
+        assert text == "x" * 900_000
+        return result
+
+
+@task
 def poison(number):
     with attempt(number):
         os._exit(13)
