@@ -10,6 +10,7 @@ from django_bgtasks import tracing
 from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.dialect import network_timeout
+from django_bgtasks.db.primary import try_last_primary_first
 
 
 def open_private(alias: str, timeout: float) -> BaseDatabaseWrapper:
@@ -25,6 +26,7 @@ def open_private(alias: str, timeout: float) -> BaseDatabaseWrapper:
     backend = load_backend(template.settings_dict["ENGINE"])
     db: BaseDatabaseWrapper = backend.DatabaseWrapper(config, queue_alias())
     dialect.set_up_for_worker(db, timeout)
+    try_last_primary_first(db, given)
     return db
 
 

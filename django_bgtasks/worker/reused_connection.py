@@ -11,6 +11,7 @@ from django import db as django_db
 from django_bgtasks.db import dialect_of, errors
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.dialect import network_timeout
+from django_bgtasks.db.primary import try_last_primary_first
 from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.store.attempt import current_attempt
 from django_bgtasks.worker.connections import answers
@@ -42,6 +43,7 @@ class ReusedConnection:
 
     def __init__(self, alias: str, on_use: Callable[["ReusedConnection"], None]) -> None:
         self.db = db = django_db.connections.create_connection(alias)
+        try_last_primary_first(db, db.settings_dict["OPTIONS"])
         options = dialect_of(db).timeout_options(network_timeout()) | db.settings_dict["OPTIONS"]
         db.settings_dict = db.settings_dict | {"OPTIONS": options}
         db.execute_wrappers.append(self._on_query)

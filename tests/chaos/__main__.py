@@ -58,7 +58,7 @@ def producers_database(cluster):
     """A site, too, must give up on a server that has vanished."""
     database = cluster.servers.database()
     keepalives = {"keepalives_idle": 2, "keepalives_interval": 1, "tcp_user_timeout": 5000}
-    return database | {"OPTIONS": database["OPTIONS"] | keepalives}
+    return database | {"OPTIONS": database["OPTIONS"] | keepalives | {"connect_timeout": 2}}
 
 
 def main(options, folder):

@@ -137,7 +137,7 @@ class Patroni(ExitStack):
             "USER": "postgres",
             "HOST": ",".join(node.host.address for node in self.nodes),
             "PORT": POSTGRES_PORT,
-            "OPTIONS": {"target_session_attrs": "read-write", "connect_timeout": 2},
+            "OPTIONS": {"target_session_attrs": "read-write"},
         }
 
     def proxied_database(self):
