@@ -3,6 +3,7 @@
 import time
 from datetime import timedelta
 from statistics import median
+from urllib.parse import urlencode
 
 from django.db import connection
 from django.test import Client
@@ -45,10 +46,16 @@ FILL = f"""
         ELSE 'succeeded' END AS status OFFSET 0) AS kind,
     LATERAL (SELECT status IN ('succeeded', 'failed') AS ended) AS state"""
 
+FILL_ERRORS = """
+    INSERT INTO bgtasks_error (task_id, attempt, type, message, traceback, created_at)
+    SELECT id, 1, error_type, 'The server refused request ' || id, '', finished_at
+    FROM bgtasks_task WHERE status = 'failed'"""
+
 
 def fill(size):
     with connection.cursor() as cursor:
         cursor.execute(FILL, {"size": size})
+        cursor.execute(FILL_ERRORS)
     now = timezone.now()
     Tally.objects.bulk_create(
         Tally(
@@ -79,7 +86,12 @@ def pages(size):
     filters = [
         *(f"status={status}" for status in Status.values),
         f"cursor={size // 2}",
+        f"until={size // 2}",
         "order=oldest",
+        "name=task_3",
+        "name=nothing",
+        "search=%237",
+        f"search={midweek}",
         "name=shop.tasks.task_3",
         "name=no.such.task",
         "name=shop.tasks.task_3&status=failed",
@@ -98,9 +110,11 @@ def pages(size):
         "overview": ["", "?span=day", "?span=week"],
         "task list": ["task/", *(f"task/?{each}" for each in filters)],
         "failures": ["task/failures/"],
+        "confirming a retry of all failed": [f"task/confirm/?{urlencode(retry_all_form())}"],
         "other pages": [
             f"task/{min(size, 5003)}/change/",
             "task/1/change/",
+            f"task/{size}/send/",
             "queue/",
             "workerprocess/",
         ],
@@ -118,10 +132,14 @@ def view(client, path):
     return median(times), len(queries)
 
 
+def retry_all_form():
+    as_of = timezone.now().isoformat()
+    return {"action": "retry", "all": 1, "filters": "status=failed", "as_of": as_of}
+
+
 def retry_all_failed(client):
-    form = {"action": "retry", "all": 1, "filters": "status=failed"}
     began = time.perf_counter()
-    client.post(ROOT + "task/act/", form | {"as_of": timezone.now().isoformat()})
+    client.post(ROOT + "task/act/", retry_all_form() | {"confirmed": "yes"})
     elapsed = time.perf_counter() - began
     assert not Task.objects.filter(status=Status.FAILED).exists()
     return elapsed

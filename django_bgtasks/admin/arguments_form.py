@@ -1,6 +1,10 @@
 """Defines the form behind "Correct and retry", which never shows a masked argument."""
 
+import re
+from functools import cached_property
 from inspect import Parameter
+from types import NoneType
+from typing import Any
 
 import msgspec
 from django import forms
@@ -23,19 +27,24 @@ _OMITTED = object()
 
 
 class ArgumentField(forms.CharField):
-    """Edits one argument as JSON or plain text. Unedited, it cleans to the original value."""
+    """Edits one argument, as text or else as JSON. Unedited, it cleans to the original value."""
 
     def __init__(
         self, label: str, parameter: arguments.Parameter | None, value: object, masked: object
     ) -> None:
         self.parameter, self.value = parameter, value
-        text = ""
-        if value is not _OMITTED:
+        self.is_text = self._is_text()
+        if value is _OMITTED:
+            text = ""
+        elif self.is_text:
+            text = str(masked).replace("\r\n", "\n").strip()
+        else:
             encoded = codec.encode(masked)
             text = msgspec.json.format(encoded, indent=2 if len(encoded) > _MAX_LINE_LENGTH else 0)
         rows = min(text.count("\n") + 1 + len(text) // 400, 20)
         widget = forms.Textarea({"rows": rows, "spellcheck": "false", "autocomplete": "off"})
-        super().__init__(label=label, initial=text, required=False, widget=widget)
+        hint = _("Text") if self.is_text else _("JSON or text")
+        super().__init__(label=label, initial=text, required=False, widget=widget, help_text=hint)
 
     def to_python(self, value: object) -> str:
         return (super().to_python(value) or "").replace("\r\n", "\n")
@@ -49,18 +58,47 @@ class ArgumentField(forms.CharField):
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
 
+    @cached_property
+    def _kinds(self) -> list[object]:
+        try:
+            return self.parameter.kinds if self.parameter else [Any]
+        except ValueError:
+            return [Any]
+
+    def _is_text(self) -> bool:
+        """Return whether the box shows the value as it is, and takes what is typed as it is."""
+        kinds = [kind for kind in self._kinds if kind is not NoneType]
+        if type(self.value) is not str:
+            return self.value is _OMITTED and kinds == [str]
+        # A browser would not send such characters back as they were.
+        if not re.sub(r"\r\n|[\n\t]", "", self.value).isprintable():
+            return False
+        # Without an annotation, the mistake to correct may be a "7" that should have been 7.
+        return kinds == [str] or (kinds == [Any] and not _is_json(self.value))
+
     def _parse(self, text: str) -> object:
+        if self.is_text:
+            if MASK in text:
+                raise ValueError(_("Leave the asterisks as they were, or type the whole value."))
+            return None if text == "null" and NoneType in self._kinds else text
+        if (str in self._kinds or type(self.value) is str) and not (MASK in text or _is_json(text)):
+            text = msgspec.json.encode(text).decode()
         is_json = text.startswith(("[", "{", '"'))
         if self.parameter and MASK not in text and f'"{TAG}"' not in text:
             return self.parameter.from_json(text) if is_json else self.parameter.from_word(text)
-        try:
-            arguments.load(text)
-        except ValueError:
-            if is_json or MASK in text:
-                raise
+        if not (is_json or MASK in text or _is_json(text)):
             return text
+        arguments.load(text)
         edited = codec.decode(text, fetch=False)
         return masking.unmask(edited, *([] if self.value is _OMITTED else [self.value]))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        arguments.load(text)
+    except ValueError:
+        return False
+    return True
 
 
 class ArgumentsForm(forms.Form):

@@ -4,16 +4,17 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import TYPE_CHECKING
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.core.exceptions import PermissionDenied
 from django.db import connections, transaction
 from django.db.models import Model
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse, reverse_lazy
 from django.utils.http import url_has_allowed_host_and_scheme
+from django.utils.translation import gettext as _
 
 from django_bgtasks.db import clock
 from django_bgtasks.models import Queue, Schedule, Task, WorkerProcess
@@ -86,12 +87,27 @@ class BaseAdmin(_ModelAdmin):
             wrapped = transaction.non_atomic_requests(alias)(wrapped)
         return path(route, wrapped, name=f"django_bgtasks_{self.opts.model_name}_{name}")
 
+    def post_path(self, route: str, view: View, name: str) -> URLPattern:
+        """Return the URL pattern for a view that only takes forms.
+
+        After an expired session, the login page leads here with a GET. That goes back to the form.
+        """
+
+        def post_or_return(request: HttpRequest, **kwargs: str) -> HttpResponse:
+            if request.method == "POST":
+                return view(request, **kwargs)
+            messages.warning(request, _("Nothing was changed, as you had to log in. Try again."))
+            return HttpResponseRedirect(self.next_url(request))
+
+        return self.path(route, post_or_return, name)
+
     def url(self, name: str, *args: object) -> str:
         return admin_url(self.admin_site, name, *args)
 
     def next_url(self, request: HttpRequest) -> str:
         """Return the page that a form was posted from, or else the model's list."""
-        url = request.POST.get("next", "")
+        # It is in the URL, as a login on the way drops the body.
+        url = request.GET.get("next", "")
         if url.startswith("/") and url_has_allowed_host_and_scheme(url, None):
             return url
         return self.url(f"{self.opts.model_name}_changelist")

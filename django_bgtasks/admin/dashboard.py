@@ -10,7 +10,7 @@ from django_bgtasks.admin import charts
 from django_bgtasks.admin.base import Context, view_permissions
 from django_bgtasks.db import clock
 from django_bgtasks.models import Schedule
-from django_bgtasks.presentation import health
+from django_bgtasks.presentation import health, redaction
 from django_bgtasks.presentation.health import WorkerStatus
 from django_bgtasks.status import ScheduleStatus
 from django_bgtasks.store import stats
@@ -59,7 +59,7 @@ def _queues_and_workers(can_view: dict[str, bool]) -> Context:
     context: Context = {"no_worker": not health.count_alive(workers)}
     if can_view["task"] or can_view["queue"]:
         context["unserved_queues"] = [queue for queue in queues if queue.is_unserved][:_MAX_ROWS]
-        context["paused_queues"] = [q for q in queues if q.paused and q.ready.value][:_MAX_ROWS]
+        context["paused_queues"] = [q for q in queues if q.paused and q.due.value][:_MAX_ROWS]
     if can_view["task"]:
         context["task_counts"] = health.task_counts(*queues)
     if can_view["queue"]:
@@ -88,7 +88,7 @@ def _failed_and_stuck_tasks() -> Context:
     groups = overview.failure_groups(cap=_COUNT_CAP)
     return {
         "stuck_tasks": list(overview.stuck()[:_MAX_ROWS]),
-        "failures": overview.with_messages(groups[:_MAX_ROWS]),
+        "failures": overview.with_messages(groups[:_MAX_ROWS], redaction.redact),
         "has_more_failures": len(groups) > _MAX_ROWS or any(g.tasks.is_capped for g in groups),
     }
 

@@ -7,7 +7,6 @@ from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.translation import gettext as _
-from django.views.decorators.http import require_POST
 
 from django_bgtasks import validators
 from django_bgtasks.admin.base import BaseAdmin, require_permissions
@@ -24,8 +23,8 @@ class QueueAdmin(BaseAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
             self.path("", self.list_view, "changelist"),
-            self.path("pause/", require_POST(partial(self.pause_view, paused=True)), "pause"),
-            self.path("resume/", require_POST(partial(self.pause_view, paused=False)), "resume"),
+            self.post_path("pause/", partial(self.pause_view, paused=True), "pause"),
+            self.post_path("resume/", partial(self.pause_view, paused=False), "resume"),
             self.path("<path:name>/change/", self.detail_view, "change"),
         ]
 

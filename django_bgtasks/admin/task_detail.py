@@ -1,5 +1,6 @@
 """Builds the template context of one task's page."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
@@ -15,9 +16,9 @@ from django_bgtasks.admin.task_actions import available_actions
 from django_bgtasks.codec.secrets import MASK
 from django_bgtasks.db import clock
 from django_bgtasks.exceptions import Undecodable
-from django_bgtasks.models import Checkpoint, Limit, Queue, Schedule, Task, TaskError
-from django_bgtasks.presentation import formatting, health, masking
-from django_bgtasks.status import Status, WaitingFor
+from django_bgtasks.models import ActionRecord, Checkpoint, Limit, Queue, Schedule, Task, TaskError
+from django_bgtasks.presentation import formatting, health, masking, redaction
+from django_bgtasks.status import CANCELLABLE, PENDING, Status, WaitingFor
 from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.store.checkpoints import MAIN
 from django_bgtasks.store.reports import lineage, overview
@@ -25,6 +26,7 @@ from django_bgtasks.store.reports import lineage, overview
 _MAX_EVENTS = 25
 _MAX_CHECKPOINTS = 20
 _MAX_ARGUMENTS = 100
+_MAX_SLOT_HOLDERS = 5
 
 
 class Event(NamedTuple):
@@ -40,12 +42,12 @@ class Event(NamedTuple):
 
 def get_context(request: HttpRequest, task: Task) -> Context:
     related = lineage.around(task.pk)
-    errors = list(TaskError.objects.filter(task=task).order_by("-id")[: _MAX_EVENTS + 1])
+    errors = redaction.last_errors(task, _MAX_EVENTS + 1)
     workers = overview.processes()
     definition, stored = registry.lookup(task.name), StoredOptions.decode(task.terms)
     context: Context = {
         "task": task,
-        "actions": available_actions(request, {task.status}),
+        "actions": available_actions(request, {task.status}, [task]),
         "result": task.encoded_result and _format_stored(task.encoded_result),
         "no_worker": not health.count_alive(workers),
         "progress": task.progress,
@@ -58,14 +60,21 @@ def get_context(request: HttpRequest, task: Task) -> Context:
         "retries": definition.retries_for(stored) if definition else stored.retries,
         "worker": next((w.process for w in workers if w.process.pk == task.worker_id), None),
     }
+    if task.status in CANCELLABLE:
+        # Only their names, as a value may be a credential.
+        sent = task.messages.order_by("name", "id").values_list("name", flat=True)
+        context["unread_values"] = list(sent[:_MAX_CHECKPOINTS])
     if task.schedule_id:
         context["schedule"] = Schedule.objects.only("name").filter(pk=task.schedule_id).first()
-    if task.status == Status.READY:
+    if task.status in PENDING:
+        context |= {"is_pending": True, "wait": task.wait}
+        context["is_due"] = task.status == Status.READY or task.waiting_for == WaitingFor.LIMIT
         context["is_paused"] = Queue.objects.filter(name=task.queue_name, paused=True).exists()
         context["is_served"] = any(worker.serves(task.queue_name) for worker in workers)
     elif task.status == Status.RUNNING:
         context["is_stuck"] = overview.stuck().filter(pk=task.pk).exists()
-    elif task.waiting_for == WaitingFor.LIMIT:
+    if task.waiting_for == WaitingFor.LIMIT:
+        context["slot_holders"] = overview.slot_holders(task.limit_key, _MAX_SLOT_HOLDERS)
         context["limit"] = Limit.objects.filter(name=task.name).first()
     return context | _arguments(task)
 
@@ -120,12 +129,18 @@ def _timeline(task: Task, errors: list[TaskError]) -> list[Event]:
         events.append(Event(task.finished_at, task.status, text, task.started_at))
     elif task.status == Status.CANCELLED and task.finished_at:
         events.append(Event(task.finished_at, task.status, _("Cancelled")))
+    for at, action, actor in _actions(task):
+        text = _("%(action)s by %(user)s") % {"action": action, "user": actor}
+        events.append(Event(at, Status.WAITING, text))
+    return sorted(events, key=lambda event: clock.aware(event.at))[::-1]
+
+
+def _actions(task: Task) -> Iterator[tuple[datetime, str, str]]:
+    """Yield the time, the name and the actor of the last things that people did to the task."""
     entries = LogEntry.objects.filter(
         content_type=get_content_type_for_model(task), object_id=str(task.pk)
     )
     for entry in entries.select_related("user")[:_MAX_EVENTS]:
-        values = {"action": entry.get_change_message().rstrip("."), "user": entry.user}
-        events.append(
-            Event(entry.action_time, Status.WAITING, _("%(action)s by %(user)s") % values)
-        )
-    return sorted(events, key=lambda event: clock.aware(event.at))[::-1]
+        yield entry.action_time, entry.get_change_message().rstrip("."), str(entry.user)
+    for record in ActionRecord.objects.filter(task=task).order_by("-id")[:_MAX_EVENTS]:
+        yield record.created_at, ActionRecord.Action(record.action).label, record.actor

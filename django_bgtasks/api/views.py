@@ -144,7 +144,7 @@ class TaskViewSet(RowViewSet):
         if wanted not in (None, task.status):
             if change is None or task.status not in possible:
                 raise HTTPError(409, f"A task that is {task.status} cannot be made {wanted}.")
-            change(Task.objects.filter(pk=task.pk))
+            change(Task.objects.filter(pk=task.pk), by=str(self.request.user))
         return self.retrieve(self.request, task.pk)
 
 

@@ -1,5 +1,6 @@
 """Defines the queue's tables. A model's methods are short calls into the store."""
 
+from django_bgtasks.models.action_record import ActionRecord
 from django_bgtasks.models.blocking import (
     AdmissionRequest,
     Dependency,
@@ -18,6 +19,7 @@ from django_bgtasks.models.waits import Message, Wait
 from django_bgtasks.models.worker import WorkerProcess
 
 __all__ = [
+    "ActionRecord",
     "AdmissionRequest",
     "Checkpoint",
     "Dependency",

@@ -17,7 +17,7 @@ from django_bgtasks.db import clock
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Dependency, Progress, Task
 from django_bgtasks.models import Schedule as ScheduleRow
-from django_bgtasks.presentation import masking
+from django_bgtasks.presentation import masking, redaction
 from django_bgtasks.store.reports import overview
 
 # These keep a response small however long a task's history is.
@@ -182,7 +182,7 @@ def summary(task: Task) -> TaskSummary:
 def detail(task: Task) -> TaskDetail:
     errors = []
     if task.error_type:
-        newest = task.errors.order_by("-id")[:MAX_ERRORS]
+        newest = redaction.last_errors(task, MAX_ERRORS)
         errors = [_build(TaskError, error) for error in newest][::-1]
     progress = Progress.objects.filter(task=task).first() if task.attempts else None
     parents = Dependency.objects.filter(task=task).order_by("id")

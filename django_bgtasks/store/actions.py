@@ -1,10 +1,13 @@
-"""Carries out what people do to tasks: retry, cancel, run now, edit and delete."""
+"""Carries out what people do to tasks: retry, cancel, run now, edit and delete.
+
+With `by`, an action records in each task's timeline who asked for it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 from msgspec.structs import replace
 
 from django_bgtasks import options, validators
@@ -13,10 +16,10 @@ from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import among, batches, delete_where_in
 from django_bgtasks.db.transactions import locking, transactional
-from django_bgtasks.models import Checkpoint, Progress, Task
-from django_bgtasks.status import CANCELLABLE, DELETABLE, RETRYABLE, Status, status_in
-from django_bgtasks.store import prune, transitions
-from django_bgtasks.store.blocking import dependencies, limits
+from django_bgtasks.models import ActionRecord, Checkpoint, Progress, Task, Wait
+from django_bgtasks.status import CANCELLABLE, DELETABLE, RETRYABLE, SUSPENDED, Status, status_in
+from django_bgtasks.store import action_records, prune, transitions
+from django_bgtasks.store.blocking import dependencies, limits, turns
 from django_bgtasks.store.transitions import LockedTask
 
 # Called after each batch, with the number of tasks that it changed.
@@ -30,22 +33,28 @@ _EDITABLE = {
 }
 
 
-def retry(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
+def retry(tasks: QuerySet[Task], on_batch: OnBatch | None = None, by: str | None = None) -> int:
     """Start failed and cancelled tasks afresh, keeping their errors and checkpoints."""
-    return _in_batches(tasks, RETRYABLE, _retry, on_batch)
+
+    def change(rows: list[LockedTask]) -> int:
+        action_records.add(rows, ActionRecord.Action.RETRY, by)
+        return _retry(rows)
+
+    return _in_batches(tasks, RETRYABLE, change, on_batch)
 
 
-def cancel(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
+def cancel(tasks: QuerySet[Task], on_batch: OnBatch | None = None, by: str | None = None) -> int:
     """Cancel tasks and all that waits on them. A running task is only asked to stop."""
     cancelled: list[int] = []
 
     def change(rows: list[LockedTask]) -> int:
-        running = [row for row in rows if row.status == Status.RUNNING]
-        if asked := [row.id for row in running if not row.cancel_requested]:
-            transitions.update(asked, cancel_requested=True)
+        asked = [row for row in rows if row.status == Status.RUNNING and not row.cancel_requested]
+        if asked:
+            transitions.update([row.id for row in asked], cancel_requested=True)
             notify.wake([notify.CANCELLED])
         stopped = [row for row in rows if row.status != Status.RUNNING]
         transitions.end(stopped, Status.CANCELLED)
+        action_records.add(asked + stopped, ActionRecord.Action.CANCEL, by)
         cancelled.extend(row.id for row in stopped)
         return len(asked) + len(stopped)
 
@@ -55,14 +64,31 @@ def cancel(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
     return count
 
 
-def run_now(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
+def run_now(tasks: QuerySet[Task], on_batch: OnBatch | None = None, by: str | None = None) -> int:
     """Make scheduled tasks due now. Their limits still apply."""
 
     def change(rows: list[LockedTask]) -> int:
         transitions.advance(rows, is_due=True, run_after=Now())
+        action_records.add(rows, ActionRecord.Action.RUN_NOW, by)
         return len(rows)
 
     return _in_batches(tasks, (Status.SCHEDULED,), change, on_batch)
+
+
+def dependants_to_cancel(ids: list[int]) -> list[int]:
+    """Return the other tasks that cancelling or deleting these would cancel."""
+    unfinished = [
+        task_id
+        for batch in batches(ids)
+        for task_id, status in Task.rows.filter(pk__in=among(batch)).values_list("id", "status")
+        if status != Status.SUCCEEDED
+    ]
+    return sorted(dependencies.waiting_dependants(unfinished).keys() - set(ids))
+
+
+def dependants_to_retry(ids: list[int]) -> list[int]:
+    """Return the other tasks that were cancelled with these, and could run after their retry."""
+    return sorted(dependencies.cancelled_dependants(ids))
 
 
 def delete(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
@@ -111,15 +137,16 @@ def update(tasks: QuerySet[Task], changes: Mapping[str, Any]) -> int:
     changes = {**changes, **validators.clean(checked, _EDITABLE, "update()")}
     if "priority" in changes:
         # First, as MySQL lets an assignment see those before it.
-        changes = {"claim_order": -changes["priority"], **changes}
+        # The difference keeps a fair task's shift.
+        changes = {"claim_order": F("claim_order") + F("priority") - changes["priority"], **changes}
     if "payload" in changes:
         return _change_arguments(tasks, changes)
     return _update(tasks, changes)
 
 
 def _update(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
-    if "queue_name" in changes:
-        return _change_queue(tasks, changes)
+    if "queue_name" in changes or "priority" in changes:
+        return _change_line(tasks, changes)
     return QuerySet.update(tasks, **changes)
 
 
@@ -145,15 +172,25 @@ def _forget_work(rows: list[LockedTask]) -> None:
             )
         if (stored := row.options).has_checkpoint:
             transitions.update([row.id], terms=replace(stored, has_checkpoint=False).encode())
-    for own in (Checkpoint.objects.all(), Progress.objects.all()):
+    for own in (Checkpoint.objects.all(), Progress.objects.all(), Wait.objects.all()):
         delete_where_in(own, "task_id", [row.id for row in rows])
+    # Nothing is left that would wake these.
+    suspended = [row for row in rows if row.waiting_for in SUSPENDED]
+    transitions.advance(suspended, is_due=True, run_after=Now())
 
 
 @transactional
-def _change_queue(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
-    # Admission has skipped those in a paused queue, and would not come back for them.
-    limits.request_for_blocked(pk__in=tasks.values("pk"))
-    return QuerySet.update(tasks, **changes)
+def _change_line(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
+    """Update tasks that get another queue or priority, and so wait in another line."""
+    if "queue_name" in changes:
+        # Admission has skipped those in a paused queue, and would not come back for them.
+        limits.request_for_blocked(pk__in=tasks.values("pk"))
+    fair = tasks.filter(fair_key__isnull=False, finished_at=None)
+    fair_ids = list(fair.values_list("pk", flat=True))
+    count = QuerySet.update(tasks, **changes)
+    for batch in batches(fair_ids):
+        turns.move(batch)
+    return count
 
 
 def _retry(rows: list[LockedTask], **changes: object) -> int:

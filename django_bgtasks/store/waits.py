@@ -18,9 +18,9 @@ from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, fetch_by_index, id_list
 from django_bgtasks.db.transactions import BATCH, transactional
-from django_bgtasks.models import Task
+from django_bgtasks.models import ActionRecord, Task
 from django_bgtasks.status import CANCELLABLE, SUSPENDED, WaitingFor
-from django_bgtasks.store import checkpoints, eager, transitions
+from django_bgtasks.store import action_records, checkpoints, eager, transitions
 from django_bgtasks.store.attempt import Attempt
 from django_bgtasks.store.checkpoints import Entry, Setbacks, value_name
 from django_bgtasks.store.transitions import LockedTask
@@ -74,25 +74,28 @@ def _insert_messages(ids: list[int], name: str, text: str) -> None:
     notify.wake([notify.HOUSEKEEPING])
 
 
-def end_sleeps(tasks: QuerySet[Task], on_batch: Callable[[int], object] | None = None) -> int:
+def end_sleeps(
+    tasks: QuerySet[Task], on_batch: Callable[[int], object] | None = None, by: str | None = None
+) -> int:
     """Wake those of the tasks that are asleep. Return how many."""
     rows = tasks.using(queue_alias()).values_list("pk", "waiting_for")
     total = 0
     for ids in batches(sorted({task_id for task_id, kind in rows if kind == WaitingFor.SLEEP})):
-        total += (changed := _end_sleeps(ids))
+        total += (changed := _end_sleeps(ids, by))
         if on_batch is not None:
             on_batch(changed)
     return total
 
 
 @transactional
-def _end_sleeps(ids: list[int]) -> int:
+def _end_sleeps(ids: list[int], by: str | None) -> int:
     tasks = [row for row in transitions.lock(ids, wait=True) if row.waiting_for == WaitingFor.SLEEP]
     if tasks:
         theirs = f"task_id IN ({id_list(task.id for task in tasks)})"
         sleeps = fetch(f"SELECT id FROM bgtasks_wait WHERE {theirs} AND kind = 'sleep'")
         _mark_over([wait_id for (wait_id,) in sleeps])
         _wake(tasks)
+        action_records.add(tasks, ActionRecord.Action.WAKE, by)
     return len(tasks)
 
 

@@ -5,6 +5,7 @@ from urllib.parse import urlencode
 
 import django
 from django import template
+from django.http import HttpRequest
 from django.urls import ResolverMatch
 from django.utils import dateformat, timezone
 from django.utils.html import format_html, format_html_join
@@ -79,6 +80,12 @@ def task_name(name: str) -> str:
 @register.filter
 def function_name(name: str) -> str:
     return name.rpartition(".")[2]
+
+
+@register.filter
+def return_here(request: HttpRequest) -> str:
+    """Return the query string with which a form's action leads back to this page."""
+    return "?" + urlencode({"next": request.get_full_path()})
 
 
 @register.filter

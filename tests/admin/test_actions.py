@@ -102,7 +102,10 @@ def test_one_click_retries_a_group_and_only_what_had_failed_when_the_page_was_ma
     page = operator.open("task/failures/")
     unseen = add_task("failed", error_type="KeyError", finished_at=ago(-5))
 
-    assert "Retried 1,200 tasks." in page.press("Retry all").text
+    question = page.press("Retry all")
+    assert "Retry: 1,200 tasks?" in question.text
+    assert "Retried 1,200 tasks." in question.press(SURE).text
+    assert f"Retried by {operator.user}" in operator.task(group[-1]).text
     assert statuses(group[0], group[-1], other, unseen) == ["ready", "ready", "failed", "failed"]
     assert logged() == [
         ("", "Retried 1,200 of status=failed, name=shop.sync, error_type=KeyError.")
@@ -169,9 +172,12 @@ def test_an_action_needs_a_post_with_its_token_and_never_leads_off_the_site(oper
     task = add_task("failed")
     page = operator.task(task)
 
-    assert operator.open("task/act/").status == operator.open("queue/pause/").status == 405
+    assert operator.open("task/act/?next=//elsewhere.example/").path == ROOT + "task/"
+    assert operator.open("queue/pause/?queue=default").path == ROOT + "queue/"
+    question = operator.open("task/").press("Retry", all=1)
+    assert question.press(SURE, csrfmiddlewaretoken="").status == 403
     assert page.press("Retry", csrfmiddlewaretoken="").status == 403
-    assert page.press("Retry", next="//elsewhere.example/").path == ROOT + "task/"
+    assert (statuses(task), Queue.objects.count()) == (["failed"], 0)
 
 
 BUTTONS = {

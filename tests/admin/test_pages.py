@@ -120,7 +120,7 @@ def test_a_search_that_stopped_early_says_so_and_offers_what_an_index_finds(oper
     assert "There may be more matches past it. Search older" in page.text
     assert "No task matches" not in page.text
     assert "?ref=order%3A7" in page.links
-    assert f"Go straight to Task {old.pk}" in operator.open(f"task/?search=%23{old.pk}").text
+    assert list(operator.open(f"task/?search=%23{old.pk}").boxes) == [old.pk]
 
 
 def test_a_task_page_shows_arguments_result_and_attempts_with_secrets_masked(operator):
@@ -159,6 +159,7 @@ def test_a_task_that_waits_says_why(operator):
     limited = sync_account.enqueue(1, "x")
     paused, unserved = add_task("ready", queue_name="off"), add_task("ready", queue_name="mail")
     pause_queue("off")
+    add_worker(queues={"default": 1})
 
     for task, reason in [
         (dependant, "It waits for 1 of the 2 that it depends on."),

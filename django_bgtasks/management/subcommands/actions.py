@@ -17,13 +17,14 @@ from django_bgtasks.store import actions, prune
 from django_bgtasks.store.reports import listing
 
 _MAX_IDS = 10_000
+_ACTOR = "the command line"
 
 
 class TaskAction(Subcommand):
     """Changes the status of the tasks that are picked by id or by filters."""
 
     past_tense: ClassVar[str]
-    apply: ClassVar[Callable[[QuerySet[Task], actions.OnBatch], int]]
+    apply: ClassVar[Callable[[QuerySet[Task], actions.OnBatch, str], int]]
     # The statuses that the action applies to.
     statuses: ClassVar[tuple[Status, ...]]
     # The statuses that filters and --all select. The others need --status or an id.
@@ -60,21 +61,27 @@ class TaskAction(Subcommand):
         tasks = Task.objects.filter(pk__in=among(ids)) if ids else self._matching(flags)
         skipped = self._skipped(ids, tasks) if ids else {}
         tasks = tasks.filter(status_in(*self.statuses))
+        dependants = self.find_dependants(list(tasks.values_list("pk", flat=True)))
         count = tasks.count() if self.args.dry_run else self._apply(tasks)
 
-        self.terminal.json({"changed": count, "skipped": skipped, "dry_run": self.args.dry_run})
+        figures = {"changed": count, "dependants": len(dependants), "skipped": skipped}
         if self.args.dry_run:
             self.terminal.line(f"Would {self.args.subcommand} {pluralized(count)}.")
         else:
             self.terminal.say(f"{self.past_tense} {pluralized(count)}.")
-            self.report_more(tasks)
+        self.finish(tasks, dependants)
+        self.terminal.json(figures | {"dry_run": self.args.dry_run})
         for task_id, status in skipped.items():
             self.terminal.note(f"Task {task_id} {f'is {status}' if status else 'does not exist'}.")
         if skipped:
             raise failure(f"{pluralized(len(skipped))} could not be {self.past_tense.lower()}.")
 
-    def report_more(self, tasks: QuerySet[Task]) -> None:
-        """Print anything more that the user should know about the changed `tasks`."""
+    def find_dependants(self, ids: list[int]) -> list[int]:
+        """Return the other tasks that go with these."""
+        return []
+
+    def finish(self, tasks: QuerySet[Task], dependants: list[int]) -> None:
+        """Do and print whatever follows from the change, or from its dry run."""
 
     def _matching(self, flags: dict[str, str]) -> QuerySet[Task]:
         wanted = filters.read(flags, self.args.subcommand)
@@ -95,7 +102,7 @@ class TaskAction(Subcommand):
             so_far += changed
             self.terminal.progress(f"{self.past_tense} {pluralized(so_far)} so far...")
 
-        return type(self).apply(tasks, report)
+        return type(self).apply(tasks, report, _ACTOR)
 
 
 class Retry(TaskAction):
@@ -107,6 +114,29 @@ class Retry(TaskAction):
     statuses = RETRYABLE
     default_statuses = (Status.FAILED,)
 
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument(
+            "--with-dependants",
+            action="store_true",
+            help="Also retry the tasks that were cancelled because they need these.",
+        )
+
+    def find_dependants(self, ids: list[int]) -> list[int]:
+        return actions.dependants_to_retry(ids)
+
+    def finish(self, tasks: QuerySet[Task], dependants: list[int]) -> None:
+        if not dependants:
+            return
+        counted = pluralized(len(dependants))
+        if not self.args.with_dependants:
+            self.terminal.say(f"Dependants left cancelled: {counted}. See --with-dependants.")
+            return
+        if not self.args.dry_run:
+            actions.retry(Task.objects.filter(pk__in=among(dependants)), by=_ACTOR)
+        self.terminal.say(f"Dependants that go with them: {counted}.")
+
 
 class Cancel(TaskAction):
     """Cancels tasks. A running one is asked to stop."""
@@ -117,7 +147,12 @@ class Cancel(TaskAction):
     statuses = CANCELLABLE
     default_statuses = (*PENDING, Status.RUNNING)
 
-    def report_more(self, tasks: QuerySet[Task]) -> None:
+    def find_dependants(self, ids: list[int]) -> list[int]:
+        return actions.dependants_to_cancel(ids)
+
+    def finish(self, tasks: QuerySet[Task], dependants: list[int]) -> None:
+        if dependants:
+            self.terminal.say(f"Dependants that go with them: {pluralized(len(dependants))}.")
         if running := tasks.filter(status=Status.RUNNING, cancel_requested=True).count():
             self.terminal.say(f"Asked to stop, but still running: {pluralized(running)}.")
 

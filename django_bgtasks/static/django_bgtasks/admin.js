@@ -17,7 +17,8 @@
   const isSame = (a, b) => a.nodeName === b.nodeName && a.dataset?.key === b.dataset?.key;
 
   // Changes only the nodes that differ, so that focus, selection and opened tracebacks stay.
-  function update(node, fresh) {
+  function update(node, fresh, frozen = []) {
+    if (frozen.includes(node)) return;
     if (node.nodeType !== Node.ELEMENT_NODE) {
       if (node.nodeValue !== fresh.nodeValue) node.nodeValue = fresh.nodeValue;
       return;
@@ -33,26 +34,48 @@
       const found = spare.findIndex((each) => isSame(each, child));
       if (found < 0) return node.insertBefore(child, node.childNodes[index] ?? null);
       spare.splice(0, found).forEach((each) => each.remove());
-      update(spare.shift(), child);
+      update(spare.shift(), child, frozen);
     });
     spare.forEach((each) => each.remove());
   }
 
-  // Updates pause while the pointer is on a form, so that no button changes just before a click.
-  let hoveredAt = -Infinity;
-  root.addEventListener("pointermove", ({ target }) => {
-    hoveredAt = target.closest("form") ? performance.now() : -Infinity;
-  });
-  const isHovering = () => performance.now() - hoveredAt < 4000;
+  // What the user may be about to press: anything under the pointer, or with the keyboard's focus.
+  const AIMED_AT = ":is(a, button, input, textarea, .bgt-alert, tr):is(:hover, :focus-visible), button:focus";
+  // A form that is aimed at is left as it is, so that its buttons keep their meaning.
+  const formsOf = (elements) => elements.map((each) => each.closest("form"));
+
+  function placeOf(element, page) {
+    const [box, origin] = [element, page].map((each) => each.getBoundingClientRect());
+    return [Math.round(box.top - origin.top), Math.round(box.left - origin.left), element.getAttribute("href")].join();
+  }
+
+  // Tries the update on a copy of the page, which is gone again before it could be painted.
+  function wouldMove(aimedAt, fresh) {
+    if (!aimedAt.length) return false;
+    const copy = root.cloneNode(true);
+    const [originals, copies] = [root, copy].map((page) => [...page.querySelectorAll("*")]);
+    const twins = aimedAt.map((each) => copies[originals.indexOf(each)]);
+    update(copy, fresh.cloneNode(true), formsOf(twins));
+    root.after(copy);
+    const moves = twins.some((twin, n) => !copy.contains(twin) || placeOf(twin, copy) !== placeOf(aimedAt[n], root));
+    copy.remove();
+    return moves;
+  }
+
+  // Returns the state for the Live button to show.
+  function show(fresh) {
+    if (!fresh) return "lost";
+    const aimedAt = [...root.querySelectorAll(AIMED_AT)].filter((each) => each !== liveButton());
+    if (root.querySelector("form[aria-busy]") || wouldMove(aimedAt, fresh)) return "held";
+    update(root, fresh, formsOf(aimedAt));
+    return "live";
+  }
 
   async function refresh() {
     const state = document.body.dataset;
     if (state.bgtLive !== "stopped" && !document.hidden) {
       const fresh = await fetchPage(location.href).catch(() => null);
-      if (state.bgtLive !== "stopped") {
-        state.bgtLive = fresh ? "live" : "lost";
-        if (fresh && !isHovering()) update(root, fresh);
-      }
+      if (state.bgtLive !== "stopped") state.bgtLive = show(fresh);
     }
     setTimeout(refresh, liveButton().dataset.refresh * 1000);
   }

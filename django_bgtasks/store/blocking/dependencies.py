@@ -31,6 +31,8 @@ from django_bgtasks.store.blocking import rechecks
 from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.store.transitions import LockedTask
 
+_PARENT_CANCELLED = "DependencyCancelled"
+
 
 class Edge(NamedTuple):
     """An unchecked `Dependency` row that this transaction has locked."""
@@ -59,9 +61,58 @@ def check() -> int:
 
 def cancel_dependants(cancelled_ids: Collection[int]) -> None:
     """Cancel at once every task that needs one of these to succeed, however indirectly."""
-    parent_of = _all_dependants(cancelled_ids)
+    parent_of = waiting_dependants(cancelled_ids)
     for batch in batches(parent_of):
         _cancel({task_id: _parent_cancelled(parent_of[task_id]) for task_id in batch})
+
+
+def waiting_dependants(parent_ids: Collection[int]) -> dict[int, int]:
+    """Map each task that waits for the success of these, however indirectly, to its parent."""
+    parent_of: dict[int, int] = {}
+    while parent_ids:
+        found = []
+        for batch in batches(parent_ids):
+            for task_id, parent_id, waiting_for, stored in fetch_by_index(f"""
+                SELECT task_id, parent_id, waiting_for, terms
+                FROM bgtasks_dependency JOIN bgtasks_task ON bgtasks_task.id = task_id
+                WHERE parent_id IN ({id_list(batch)})"""):
+                is_new = waiting_for == WaitingFor.TASKS and task_id not in parent_of
+                if is_new and not StoredOptions.decode(stored).even_if_failed:
+                    parent_of[task_id] = parent_id
+                    found.append(task_id)
+        parent_ids = found
+    return parent_of
+
+
+def cancelled_dependants(parent_ids: Collection[int]) -> set[int]:
+    """Return the tasks that were cancelled for needing these, however indirectly.
+
+    Leave out any that also needs another cancelled task, as a retry would only cancel it again.
+    """
+    retried, found = set(parent_ids), set[int]()
+    while parent_ids:
+        candidates = {
+            task_id
+            for batch in batches(parent_ids)
+            for (task_id,) in fetch_by_index(f"""
+                SELECT task_id FROM bgtasks_dependency WHERE parent_id IN ({id_list(batch)}) AND (
+                    SELECT status = 'cancelled' AND error_type = '{_PARENT_CANCELLED}'
+                    FROM bgtasks_task WHERE bgtasks_task.id = task_id)""")
+        } - retried
+        still_blocked = {
+            task_id
+            for batch in batches(candidates)
+            for task_id, parent_id in fetch_by_index(f"""
+                SELECT task_id, parent_id FROM bgtasks_dependency
+                WHERE task_id IN ({id_list(batch)}) AND (
+                    SELECT status = 'cancelled'
+                    FROM bgtasks_task WHERE bgtasks_task.id = parent_id)""")
+            if parent_id not in retried
+        }
+        parent_ids = candidates - still_blocked
+        retried.update(parent_ids)
+        found.update(parent_ids)
+    return found
 
 
 def meet_edges_of(succeeded_ids: Collection[int]) -> None:
@@ -173,24 +224,6 @@ def _advance_if_free(tasks: Mapping[int, LockedTask]) -> None:
     transitions.advance([task for task in free if task.due_in <= 0], is_due=True, run_after=Now())
 
 
-def _all_dependants(parent_ids: Collection[int]) -> dict[int, int]:
-    """Map each task that waits for the success of these, however indirectly, to its parent."""
-    parent_of: dict[int, int] = {}
-    while parent_ids:
-        found = []
-        for batch in batches(parent_ids):
-            for task_id, parent_id, waiting_for, stored in fetch_by_index(f"""
-                SELECT task_id, parent_id, waiting_for, terms
-                FROM bgtasks_dependency JOIN bgtasks_task ON bgtasks_task.id = task_id
-                WHERE parent_id IN ({id_list(batch)})"""):
-                is_new = waiting_for == WaitingFor.TASKS and task_id not in parent_of
-                if is_new and not StoredOptions.decode(stored).even_if_failed:
-                    parent_of[task_id] = parent_id
-                    found.append(task_id)
-        parent_ids = found
-    return parent_of
-
-
 @transactional
 def _cancel(problems: Mapping[int, Problem]) -> None:
     _end(_lock_waiting(problems), Status.CANCELLED, problems)
@@ -207,7 +240,7 @@ def _end(tasks: list[LockedTask], status: Status, problems: Mapping[int, Problem
 
 
 def _parent_cancelled(parent_id: int) -> Problem:
-    return Problem("DependencyCancelled", f"Task {parent_id}, which this needs, was cancelled.")
+    return Problem(_PARENT_CANCELLED, f"Task {parent_id}, which this needs, was cancelled.")
 
 
 def _parent_missing(parent_id: int) -> Problem:

@@ -3,30 +3,28 @@
 Where no index serves a filter, a page searches one window of rows and says how far it got.
 """
 
-import re
 from bisect import bisect_left
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from django.db.models import F, Q, QuerySet, Value
-from django.db.models.functions import Lower
-from django.db.models.lookups import Contains
+from django.db.models import F, Q, QuerySet
 
-from django_bgtasks.db import clock, queue_dialect
+from django_bgtasks.db import clock
 from django_bgtasks.db.sql import among, batches
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
 from django_bgtasks.status import IN_STATUS_INDEX, Status, status_in
 from django_bgtasks.store.reports import scans
 from django_bgtasks.store.reports.scans import Scan
+from django_bgtasks.store.reports.search import Redact, Search
+from django_bgtasks.store.reports.search import containing as containing
 from django_bgtasks.validators import LARGEST_ID
 
 # How many rows of one index a page may look at. Matching text costs more for each row.
 WINDOW = 50_000
 _SEARCH_COST = 3
-_SEARCHED = ("name", "title", "ref", "error_type")
+_NOT_COLUMNS = ("statuses", "search", "redact", "span")
 # With more groups of ready tasks than this, one scan of all ids is quicker than one for each.
 _MOST_READY_GROUPS = 8
 # Ids follow creation times to within the length of one INSERT.
@@ -56,27 +54,22 @@ class Filters:
     # From the first, inclusive, to the second, exclusive.
     created_after: datetime | None = None
     created_before: datetime | None = None
-    # Words that must each be in the name, title, ref or error type. Never in the arguments.
     search: str = ""
+    # These two say how `search` is read. See `Search`.
+    redact: Redact | None = None
+    span: tuple[datetime, datetime] | None = None
+
+    @property
+    def text_search(self) -> Search:
+        return Search(self.search, self.redact, self.span)
 
     def as_q(self) -> Q:
         lookups = {"created_after": "created_at__gte", "created_before": "created_at__lt"}
         q = status_in(*map(Status, self.statuses))
         for name in (each.name for each in fields(self)):
-            if name not in ("statuses", "search") and (value := getattr(self, name)) is not None:
+            if name not in _NOT_COLUMNS and (value := getattr(self, name)) is not None:
                 q &= Q((lookups.get(name, name), value))
-        for word in self.search.split():
-            q &= containing(word, _SEARCHED)
-        return q
-
-
-def containing(text: str, columns: Iterable[str]) -> Q:
-    """Match the rows that have `text` in any of `columns`, whatever its case."""
-    if queue_dialect().folds_only_ascii and not text.isascii():
-        # SQLite's regular expressions are matched by Python, which knows the case of any letter.
-        return Q(*((f"{column}__iregex", re.escape(text)) for column in columns), _connector=Q.OR)
-    # On MySQL these columns compare as bytes, so `icontains` would mind the case.
-    return Q(*(Contains(Lower(column), Lower(Value(text))) for column in columns), _connector=Q.OR)
+        return q & self.text_search.as_q()
 
 
 class Page(NamedTuple):
@@ -91,19 +84,39 @@ class Page(NamedTuple):
 
 def matching(filters: Filters) -> QuerySet[Task]:
     """Return every match, to act on. Unlike a page, this has no bound on its cost."""
-    return Task.rows.filter(filters.as_q())
+    tasks = Task.rows.filter(filters.as_q())
+    if not filters.search:
+        return tasks
+    with_errors = tasks.filter(error_type__isnull=False).values_list("id", flat=True)
+    false = list(filters.text_search.false_matches(with_errors))
+    return tasks.exclude(pk__in=among(false)) if false else tasks
 
 
 def page(
     filters: Filters, *, cursor: int | None = None, size: int = 50, oldest_first: bool = False
 ) -> Page:
-    """Return the next tasks past `cursor` in the order of their ids, without `HEAVY_FIELDS`."""
-    search = _Search(filters, cursor, size + 1, oldest_first)
+    """Return the next tasks past `cursor` in the order of their ids, without `HEAVY_FIELDS`.
+
+    A task whose id is searched for comes before all others.
+    """
+    first = _named(filters) if cursor is None else []
+    room = size - len(first)
+    search = _Search(filters, cursor, room + 1, oldest_first)
     ids = search.run()
-    tasks = _load(ids[:size])
-    if len(ids) > size:
-        return Page(tasks, ids[size - 1], stopped_early=False)
+    tasks = _load(first + ids[:room])
+    if len(ids) > room:
+        before_next = ids[0] + (-1 if oldest_first else 1)
+        return Page(tasks, ids[room - 1] if room else before_next, stopped_early=False)
     return Page(tasks, search.stopped_at, stopped_early=search.stopped_at is not None)
+
+
+def page_until(filters: Filters, last: int, *, size: int = 50, oldest_first: bool = False) -> Page:
+    """Return the page that led to the cursor `last`. Its `next_cursor` goes further back."""
+    step = 1 if oldest_first else -1
+    found = page(filters, cursor=last + step, size=size, oldest_first=not oldest_first)
+    if found.next_cursor is None:
+        return found._replace(tasks=_load(_named(filters)) + found.tasks[::-1])
+    return found._replace(tasks=found.tasks[::-1], next_cursor=found.next_cursor - step)
 
 
 def sorted_page(
@@ -119,7 +132,7 @@ def sorted_page(
         found = page(filters, cursor=after[0] if after else None, size=size, oldest_first=sign > 0)
         return found.tasks, () if found.next_cursor is None else (found.next_cursor,)
     search = _Search(filters, None, MOST_SORTED + 1, oldest_first=False)
-    ids = search.run()
+    ids = _named(filters) + search.run()
     if search.stopped_at is not None or len(ids) > MOST_SORTED:
         raise InvalidOption(
             f"Only up to {MOST_SORTED:,} tasks can be sorted by {ordering}. Narrow the list by "
@@ -134,6 +147,14 @@ def sorted_page(
     rest = [position for position in positions if position > after]
     tasks = _load([task_id for _, task_id in rest[:size]])
     return tasks, rest[size - 1] if len(rest) > size else ()
+
+
+def _named(filters: Filters) -> list[int]:
+    """Return the id that the search names, if its task matches. `_Search` leaves that one out."""
+    if not (task_id := filters.text_search.task_id):
+        return []
+    tasks = Task.rows.filter(filters.as_q(), pk=task_id)
+    return filters.text_search.true_matches(list(tasks.values_list("id", flat=True)))
 
 
 def _load(ids: list[int]) -> list[Task]:
@@ -159,6 +180,8 @@ class _Search:
         self.id_range = _id_range(filters)
         if cursor is not None:
             self.id_range &= Q(id__gt=cursor) if oldest_first else Q(id__lt=cursor)
+        if named_id := filters.text_search.task_id:
+            self.id_range &= ~Q(id=named_id)
         self.ids: set[int] = set()
         # If a window ended before its index did: the id up to which every index was read.
         self.stopped_at: int | None = None
@@ -229,8 +252,13 @@ class _Search:
             self._add_matches(rows)
 
     def _add_matches(self, rows: QuerySet[Task]) -> None:
-        found = rows.filter(self.filters.as_q()).values_list("id")[: self.wanted]
-        self.ids.update(id for (id,) in scans.read(found))
+        found = rows.filter(self.filters.as_q()).values_list("id")
+        ids = [id for (id,) in scans.read(found[: self.wanted])]
+        matches = self.filters.text_search.true_matches(ids)
+        if len(matches) < len(ids):
+            # Rare, and `rows` is no longer than a window.
+            matches = self.filters.text_search.true_matches([id for (id,) in scans.read(found)])
+        self.ids.update(matches[: self.wanted])
 
 
 def _id_range(filters: Filters) -> Q:

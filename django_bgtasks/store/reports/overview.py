@@ -6,18 +6,18 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from django.db.models import Count as CountOf
-from django.db.models import Exists, Min, OuterRef, QuerySet, Subquery
-from django.db.models.functions import Left
+from django.db.models import Exists, Min, OuterRef, QuerySet
 
 from django_bgtasks.conf import settings
 from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.fields import Now, SecondsUntil
-from django_bgtasks.db.sql import among, batches, fetch_by_index
-from django_bgtasks.models import Checkpoint, Progress, Queue, Tally, Task, TaskError, WorkerProcess
+from django_bgtasks.db.sql import among, batches, fetch_by_index, tasks_by
+from django_bgtasks.models import Checkpoint, Progress, Queue, Tally, Task, WorkerProcess
 from django_bgtasks.scheduling.served_queues import ServedQueues
 from django_bgtasks.status import IN_STATUS_INDEX, Status
 from django_bgtasks.store.reports import scans
 from django_bgtasks.store.reports.listing import HEAVY_FIELDS
+from django_bgtasks.store.reports.search import Redact, last_message
 from django_bgtasks.store.stats import ALL_TIME
 
 # Counting stops after this many tasks of one status.
@@ -54,15 +54,23 @@ class QueueState:
     ready: Count = _ZERO
     running: Count = _ZERO
     failed: Count = _ZERO
+    # Those of the waiting tasks that are due, and wait only to be admitted.
+    blocked: Count = _ZERO
     # For how many seconds the oldest ready task has been due.
     oldest_age: float | None = None
     # The live worker processes that serve it.
     workers: int = 0
 
     @property
+    def due(self) -> Count:
+        """Count the tasks that a pause, or the lack of a worker, keeps from running."""
+        value = self.ready.value + self.blocked.value
+        return Count(value, self.ready.is_capped or self.blocked.is_capped)
+
+    @property
     def is_unserved(self) -> bool:
-        """Return whether tasks are ready that no worker will take."""
-        return bool(self.ready.value and not self.workers and not self.paused)
+        """Return whether tasks are due that no worker will take."""
+        return bool(self.due.value and not self.workers and not self.paused)
 
 
 class Activity(NamedTuple):
@@ -119,7 +127,7 @@ def queues(*, cap: int | None = None) -> list[QueueState]:
     running_rows = scans.running().rows().order_by().values_list("queue_name")
     running = dict(scans.read(running_rows.annotate(CountOf("id"))))
     paused = dict(Queue.objects.values_list("name", "paused"))
-    waiting, scheduled, failed = (
+    (waiting, blocked), (scheduled, _), (failed, _) = (
         _counts_by_queue(status, cap)
         for status in (Status.WAITING, Status.SCHEDULED, Status.FAILED)
     )
@@ -135,6 +143,7 @@ def queues(*, cap: int | None = None) -> list[QueueState]:
             name,
             paused=paused.get(name, False),
             waiting=waiting[name],
+            blocked=blocked[name],
             scheduled=scheduled[name],
             ready=ready_count,
             running=Count(running.get(name, 0)),
@@ -174,6 +183,16 @@ def stuck() -> QuerySet[Task]:
     )
 
 
+def slot_holders(limit_key: str | None, count: int) -> list[tuple[int, str, str]]:
+    """Return the id, status and queue of a few tasks that use the slots of a limit's key."""
+    return fetch_by_index(
+        f"""SELECT id, status, queue_name FROM {tasks_by("bgtasks_limited")}
+        WHERE limit_key = %s AND status IN ('ready', 'running') AND finished_at IS NULL
+        ORDER BY limit_key, status, waiting_for, claim_order, id LIMIT {count:d}""",
+        [limit_key],
+    )
+
+
 def failure_groups(*, cap: int | None = None) -> list[FailureGroup]:
     """Group the newest `cap` failed tasks by name and error type, the latest failure first."""
     cap = cap or COUNT_CAP
@@ -191,13 +210,12 @@ def failure_groups(*, cap: int | None = None) -> list[FailureGroup]:
     return sorted(groups, key=lambda group: (group.last_age, -group.newest_id))
 
 
-def with_messages(groups: list[FailureGroup]) -> list[tuple[FailureGroup, str]]:
+def with_messages(groups: list[FailureGroup], redact: Redact) -> list[tuple[FailureGroup, str]]:
     """Pair each group with the start of its newest task's last error message."""
-    last = TaskError.objects.filter(task=OuterRef("pk")).order_by("-id")
-    message = Subquery(last.values_list(Left("message", _LONGEST_MESSAGE))[:1])
     tasks = Task.rows.filter(pk__in=among(group.newest_id for group in groups))
-    messages = dict(tasks.values_list("id", message))
-    return [(group, messages.get(group.newest_id) or "") for group in groups]
+    rows = tasks.values_list("id", "name", "payload", last_message())
+    messages = {id: redact(name, payload, text or "") for id, name, payload, text in rows}
+    return [(group, messages.get(group.newest_id, "")[:_LONGEST_MESSAGE]) for group in groups]
 
 
 def status_counts(cap: int) -> dict[str, Count]:
@@ -231,12 +249,18 @@ def _newest(status: Status, cap: int, columns: str, figures: str, group_by: str)
     return fetch_by_index(grouped, params, _IN_INDEX_ORDER)
 
 
-def _counts_by_queue(status: Status, cap: int) -> defaultdict[str, Count]:
-    """Count the newest `cap` tasks of a status. If there are more, every count is capped."""
-    rows = _newest(status, cap, "queue_name", "queue_name, COUNT(*)", "queue_name")
-    is_capped = sum(count for _, count in rows) >= cap
-    counts = {name: Count(count, is_capped) for name, count in rows}
-    return defaultdict(lambda: Count(0, is_capped), counts)
+def _counts_by_queue(status: Status, cap: int) -> list[defaultdict[str, Count]]:
+    """Count the newest `cap` tasks of a status, and those of them that are blocked.
+
+    If there are more tasks, every count is capped.
+    """
+    figures = "queue_name, COUNT(*), COUNT(CASE WHEN waiting_for = 'limit' THEN 1 END)"
+    rows = _newest(status, cap, "queue_name waiting_for", figures, "queue_name")
+    is_capped = sum(row[1] for row in rows) >= cap
+    return [
+        defaultdict(lambda: Count(0, is_capped), {row[0]: Count(row[n], is_capped) for row in rows})
+        for n in (1, 2)
+    ]
 
 
 def _ready_counts(cap: int) -> dict[str, tuple[Count, float]]:
