@@ -1,6 +1,7 @@
 """Serves a task's progress to the site's own users, at a signed URL that expires."""
 
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from django.core import signing
 from django.core.exceptions import ImproperlyConfigured
@@ -12,7 +13,11 @@ from django.views.decorators.http import require_safe
 
 from django_bgtasks import validators
 from django_bgtasks.models import Task
-from django_bgtasks.status import Status
+from django_bgtasks.status import Status, WaitingFor
+from django_bgtasks.store.reports.failed_parents import waits_for_failed_task
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
 
 DEFAULT_EXPIRY = timedelta(hours=12)
 _SALT = "django_bgtasks.progress"
@@ -43,13 +48,19 @@ def progress_data(task: Task) -> dict[str, object]:
     percent = progress.percent if progress else None
     return {
         "status": task.status,
-        "label": str(_LABELS.get(Status(task.status), _("Waiting"))),
+        "label": str(_label(task)),
         "ended": task.has_ended,
         "done": progress.done if progress else None,
         "total": progress.total if progress else None,
         "percent": 100.0 if task.status == Status.SUCCEEDED else percent,
         "message": progress.message if progress else "",
     }
+
+
+def _label(task: Task) -> "StrOrPromise":
+    if task.waiting_for == WaitingFor.TASKS and waits_for_failed_task(task.pk):
+        return _("Held up: an earlier step failed")
+    return _LABELS.get(Status(task.status), _("Waiting"))
 
 
 @require_safe
@@ -64,7 +75,8 @@ def progress_view(request: HttpRequest, token: str) -> JsonResponse:
         return JsonResponse({"error": "expired"}, status=410)
     except signing.BadSignature:
         return JsonResponse({"error": "not_found"}, status=404)
-    tasks = Task.objects.select_related("progress_row").only("status", "attempts", "progress_row")
+    fields = ("status", "waiting_for", "attempts", "progress_row")
+    tasks = Task.objects.select_related("progress_row").only(*fields)
     if (task := tasks.filter(pk=task_id).first()) is None:
         return JsonResponse({"error": "not_found"}, status=404)
     return JsonResponse(progress_data(task))

@@ -10,6 +10,7 @@ from django.template import Context, Template
 from django_bgtasks.models import Progress
 from django_bgtasks.progress import progress_url
 from tests.admin.rows import add_task, ago
+from tests.testapp.tasks.basics import echo
 
 pytestmark = pytest.mark.django_db
 
@@ -84,3 +85,33 @@ def test_a_missing_task_or_urlconf_is_explained(task, settings):
     settings.ROOT_URLCONF = __name__
     with pytest.raises(ImproperlyConfigured, match=r'include\("django_bgtasks.urls"\)'):
         render(task)
+
+
+def test_the_label_says_when_a_failure_holds_the_task_up(client):
+    failed = add_task("failed")
+    child = echo.using(depends_on=[failed]).enqueue()
+    grandchild = echo.using(depends_on=[child]).enqueue()
+    regardless = echo.using(depends_on=[failed], even_if_failed=True).enqueue()
+
+    def labels():
+        tasks = (child, grandchild, regardless)
+        return [client.get(progress_url(task)).json()["label"] for task in tasks]
+
+    assert labels() == ["Held up: an earlier step failed"] * 2 + ["Waiting"]
+    failed.retry()
+    assert labels() == ["Waiting"] * 3
+
+
+@pytest.mark.once
+@pytest.mark.urls("tests.admin.strict_site")
+def test_the_bar_says_when_it_is_offline_or_held_up_and_recovers(page, live_server):
+    parent = add_task("running")
+    page.goto(f"{live_server.url}/export/{echo.using(depends_on=[parent]).enqueue().pk}/")
+    label = page.get_by_role("status").first
+
+    page.route("**/progress/**", lambda route: route.abort("internetdisconnected"))
+    label.get_by_text("Offline").wait_for()
+    page.unroute("**/progress/**")
+    label.get_by_text("Waiting").wait_for()
+    type(parent).rows.filter(pk=parent.pk).update(status="failed")
+    label.get_by_text("an earlier step failed").wait_for()

@@ -28,16 +28,21 @@ if (!customElements.get("bgtasks-progress")) {
       try {
         const response = await fetch(this.dataset.url, { signal: AbortSignal.timeout(15000) });
         if (response.status === 404 || response.status === 410) {
-          this.dataset.status = "unknown";
-          this.querySelector("progress").value ||= 0;
-          this.#setText("label", this.dataset.stale);
-          return;
+          return this.#freeze("unknown", this.dataset.stale);
         }
-        if (response.ok) this.#show(await response.json());
+        if (!response.ok) throw new Error(response.statusText);
+        this.#show(await response.json());
       } catch {
         // The network or the server may be back by the next try.
+        this.#freeze("offline", this.dataset.offline ?? "Offline");
       }
       if (this.isConnected && !("ended" in this.dataset)) this.#wait();
+    }
+
+    #freeze(status, label) {
+      this.dataset.status = status;
+      this.querySelector("progress").value ||= 0;
+      this.#setText("label", label);
     }
 
     #show(progress) {
