@@ -30,3 +30,21 @@ def test_swagger_ui_enqueues_a_task_with_local_files_only(live_server, api, page
     assert posted.value.status == 201
     assert Task.objects.get().name == "invoice"
     assert (elsewhere, errors) == ([], [])
+
+
+def test_the_docs_page_leads_to_a_login_and_back(live_server, admin_user, page):
+    page.goto(f"{live_server.url}/api/v1/docs")
+    page.get_by_label("Username").fill(admin_user.username)
+    page.get_by_label("Password").fill("password")
+    page.get_by_role("button", name="Log in").click()
+
+    page.get_by_text("Enqueue a task").wait_for()
+    assert page.url == f"{live_server.url}/api/v1/docs"
+
+
+def test_the_projects_own_login_page_comes_first(client, settings):
+    settings.LOGIN_URL = "/sign-in/"
+
+    response = client.get("/api/v1/docs", headers={"Accept": "text/html"})
+
+    assert response.url == "/sign-in/?next=/api/v1/docs"
