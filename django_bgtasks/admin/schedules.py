@@ -4,15 +4,14 @@ import re
 import time
 from contextlib import nullcontext
 from datetime import datetime
-from itertools import islice
-from typing import TYPE_CHECKING, Any
-from zoneinfo import ZoneInfo
+from typing import TYPE_CHECKING, Any, cast
 
 from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.shortcuts import get_object_or_404
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.utils.dateformat import format as format_date
@@ -21,6 +20,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
 from django_bgtasks.admin.base import Context, View, admin_url, view_permissions
+from django_bgtasks.admin.schedule_fields import local_time
 from django_bgtasks.admin.schedule_form import TIMING_FIELDS, ScheduleForm
 from django_bgtasks.db import clock
 from django_bgtasks.db.sql import among, batches
@@ -30,6 +30,7 @@ from django_bgtasks.models import Schedule, Task
 from django_bgtasks.presentation import formatting, masking
 from django_bgtasks.status import ScheduleStatus
 from django_bgtasks.store.reports import listing
+from django_bgtasks.store.schedules import declarations, editing
 
 if TYPE_CHECKING:
     from django.contrib.admin.options import _FieldsetSpec
@@ -38,7 +39,10 @@ if TYPE_CHECKING:
 else:
     _ModelAdmin = admin.ModelAdmin
 
-_MAX_NEXT_RUNS = 5
+_WHEN_FIELDS = (
+    *("timezone", "cron", "every", "at", "run_at_once"),
+    *("start_at", "end_at", "max_runs", "overlap", "shown"),
+)
 # Each status is drawn in the colour of a task's status.
 _COLOURS = {"on": "succeeded", "off": "cancelled", "finished": "running", "expired": "waiting"}
 # For each action, its entry in the admin's log and its message to the user.
@@ -60,16 +64,21 @@ class ScheduleAdmin(_ModelAdmin):
     actions = ("enable", "disable", "run_now")
     change_form_template = "admin/django_bgtasks/schedule.html"
     change_list_template = "admin/django_bgtasks/schedule_list.html"
+    delete_confirmation_template = "admin/django_bgtasks/schedule_delete.html"
+    delete_selected_confirmation_template = "admin/django_bgtasks/schedule_delete_selected.html"
 
     def get_fieldsets(self, request: HttpRequest, obj: Schedule | None = None) -> "_FieldsetSpec":
         if obj is None or self.has_change_permission(request, obj):
             return [
                 (None, {"fields": ("name", "task_name", "args", "kwargs", "options")}),
-                (_("When"), {"fields": (*TIMING_FIELDS, "overlap")}),
+                (_("When"), {"fields": _WHEN_FIELDS}),
             ]
-        # Shown read-only, `args` and `kwargs` would not be masked.
-        timing = [name for name in TIMING_FIELDS if getattr(obj, name) is not None]
-        return [(None, {"fields": ("task_name", "arguments", "options", *timing, "overlap")})]
+        # Shown read-only, `args` and `kwargs` would not be masked, and times would have no zone.
+        limits = {"start_at": "start", "end_at": "end"}
+        times = [shown for name, shown in limits.items() if getattr(obj, name)]
+        cron = ["cron"] if obj.cron else []
+        fields = ("task_name", "arguments", "options", "rule", *cron, *times, "overlap")
+        return [(None, {"fields": fields})]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Schedule]:
         return super().get_queryset(request).defer("payload", "call")
@@ -89,6 +98,7 @@ class ScheduleAdmin(_ModelAdmin):
 
         return [
             post_path("preview/", self.preview_view, "preview"),
+            post_path("<int:pk>/preview/", self.preview_view, "preview"),
             post_path("<int:pk>/act/", self.action_view, "act"),
             *super().get_urls(),
         ]
@@ -109,6 +119,7 @@ class ScheduleAdmin(_ModelAdmin):
         self, request: HttpRequest, extra_context: Context | None = None
     ) -> HttpResponse:
         context = {"can_view": view_permissions(request, self.admin_site), "title": _("Schedules")}
+        context["name_clashes"] = declarations.name_clashes()
         return super().changelist_view(request, context | (extra_context or {}))
 
     # On SQLite, Django's own transaction would fail if a worker wrote after its first read.
@@ -120,35 +131,39 @@ class ScheduleAdmin(_ModelAdmin):
         with write_transaction() if request.method == "POST" else nullcontext():
             return super().delete_view(request, *args, **kwargs)
 
+    def render_delete_form(self, request: HttpRequest, context: Context) -> HttpResponse:
+        context["queryset"] = Schedule.objects.filter(pk=cast(Schedule, context["object"]).pk)
+        return super().render_delete_form(request, context)
+
     def render_change_form(
         self, request: HttpRequest, context: Context, *args: Any, **kwargs: Any
     ) -> HttpResponse:
         context["can_view"] = view_permissions(request, self.admin_site)
         # The form's own instance may hold edits that were refused.
         if (obj := kwargs.get("obj")) and (schedule := Schedule.objects.filter(pk=obj.pk).first()):
-            runs = [] if schedule.problem else schedule.next_runs(_MAX_NEXT_RUNS)
-            context |= _next_runs_context(schedule, runs) | {
+            context |= _next_runs_context(schedule) | {
                 "schedule": schedule,
                 "status_badge": self.status_badge(schedule),
                 "can_change": self.has_change_permission(request),
+                "name_clashes": declarations.name_clashes().filter(pk=schedule.pk),
+                "last_run": _as_text(schedule, schedule.last_run_at),
+                "last_skip": _as_text(schedule, schedule.last_skipped_at),
             }
         return super().render_change_form(request, context, *args, **kwargs)
 
-    def preview_view(self, request: HttpRequest) -> HttpResponse:
-        """Render the next runs of the rule in a form that has not been saved."""
-        if not (self.has_add_permission(request) or self.has_change_permission(request)):
+    def preview_view(self, request: HttpRequest, pk: int | None = None) -> HttpResponse:
+        """Render the runs that would follow if the form of a new or stored schedule were saved."""
+        if not (
+            self.has_change_permission(request) or (self.has_add_permission(request) and not pk)
+        ):
             raise PermissionDenied
-        form = ScheduleForm({name: request.POST.get(name, "") for name in TIMING_FIELDS})
+        schedule = get_object_or_404(self.get_queryset(request), pk=pk) if pk else Schedule()
+        typed = {name: request.POST.get(name, "") for name in (*TIMING_FIELDS, "shown")}
+        form = ScheduleForm(typed, instance=schedule)
         context: Context = {"errors": [e for n in TIMING_FIELDS for e in form.errors.get(n, ())]}
         if not context["errors"]:
-            schedule = form.instance
-            for name in TIMING_FIELDS:
-                setattr(schedule, name, form.cleaned_data[name])
-            timetable = schedule.timetable
-            ticks = timetable.from_tick(schedule.at or timetable.next_after(clock.now()))
-            count = min(schedule.max_runs or _MAX_NEXT_RUNS, _MAX_NEXT_RUNS)
-            runs = [tick.astimezone(ZoneInfo(schedule.timezone)) for tick in islice(ticks, count)]
-            context = _next_runs_context(schedule, runs)
+            changes = {name: form.cleaned_data[name] for name in TIMING_FIELDS}
+            context = _next_runs_context(editing.preview_timing(schedule, changes))
         return TemplateResponse(request, "admin/django_bgtasks/parts/next_runs.html", context)
 
     def action_view(self, request: HttpRequest, pk: int) -> HttpResponse:
@@ -156,12 +171,24 @@ class ScheduleAdmin(_ModelAdmin):
             raise PermissionDenied
         if (action := request.POST.get("action", "")) not in _ACTIONS:
             raise Http404
-        self._apply(request, action, self.get_queryset(request).filter(pk=pk))
-        return HttpResponseRedirect(admin_url(self.admin_site, "schedule_change", pk))
+        question = getattr(self, action)(request, self.get_queryset(request).filter(pk=pk))
+        return question or HttpResponseRedirect(admin_url(self.admin_site, "schedule_change", pk))
 
     @admin.action(description=_("Enable the selected schedules"), permissions=["change"])
-    def enable(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> None:
-        self._apply(request, "enable", queryset)
+    def enable(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> HttpResponse | None:
+        """Enable the schedules, but first ask if that would run a one-off whose time has passed."""
+        if "confirmed" in request.POST or not (past := editing.run_at_once_if_enabled(queryset)):
+            self._apply(request, "enable", queryset)
+            return None
+        request.current_app = self.admin_site.name
+        context = self.admin_site.each_context(request) | {
+            "title": _("Run at once?"),
+            "can_view": view_permissions(request, self.admin_site),
+            "schedules": past,
+            "fields": [(name, each) for name, values in request.POST.lists() for each in values],
+            "back": request.get_full_path().replace("/act/", "/change/"),
+        }
+        return TemplateResponse(request, "admin/django_bgtasks/schedule_enable.html", context)
 
     @admin.action(description=_("Disable the selected schedules"), permissions=["change"])
     def disable(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> None:
@@ -188,7 +215,17 @@ class ScheduleAdmin(_ModelAdmin):
     def next_run(self, schedule: Schedule) -> str | None:
         if schedule.next_run_at is None:
             return None
-        return formatting.relative(clock.aware(schedule.next_run_at).timestamp() - time.time())
+        delay = formatting.relative(clock.aware(schedule.next_run_at).timestamp() - time.time())
+        exact = _as_text(schedule, schedule.next_run_at)
+        return format_html('<span title="{}">{}</span>', exact, delay)
+
+    @admin.display(description=_("start"))
+    def start(self, schedule: Schedule) -> str:
+        return _as_text(schedule, schedule.start_at)
+
+    @admin.display(description=_("end"))
+    def end(self, schedule: Schedule) -> str:
+        return _as_text(schedule, schedule.end_at)
 
     @admin.display(description=_("task"), ordering="task_name")
     def task(self, schedule: Schedule) -> str:
@@ -243,8 +280,16 @@ class ScheduleAdmin(_ModelAdmin):
         return batch
 
 
-def _next_runs_context(schedule: Schedule, runs: list[datetime]) -> Context:
+def _as_text(schedule: Schedule, moment: datetime | None) -> str:
+    """Write a time in the schedule's zone, and name it. A template would use the current zone."""
+    if moment is None:
+        return ""
+    local = local_time(schedule, moment)
+    return f"{format_date(local, 'D j M Y, H:i:s')} {local.tzname()}"
+
+
+def _next_runs_context(schedule: Schedule) -> Context:
     now = clock.now()
-    # The template gets text, as it would convert a datetime to the current zone.
-    shown = [(format_date(run, "D j M Y, H:i:s"), run.tzname(), run - now) for run in runs]
-    return {"rule": schedule.describe(), "runs": shown}
+    runs = [] if schedule.problem else schedule.next_runs()
+    shown = [(_as_text(schedule, run), (run - now).total_seconds()) for run in runs]
+    return {"previewed": schedule, "runs": shown}

@@ -13,11 +13,12 @@ from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks import codec
 from django_bgtasks.db import clock
+from django_bgtasks.db.sql import among
 from django_bgtasks.db.transactions import transactional
 from django_bgtasks.models.base import InstantField, RowQuerySet, TrackedRow, action
 from django_bgtasks.scheduling.cron import LONGEST as CRON_LENGTH
 from django_bgtasks.scheduling.timetable import Timetable
-from django_bgtasks.status import ScheduleStatus
+from django_bgtasks.status import PENDING, ScheduleStatus, status_in
 from django_bgtasks.validators import NAME_LENGTH
 
 if TYPE_CHECKING:
@@ -52,6 +53,13 @@ class ScheduleQuerySet(RowQuerySet["Schedule"]):
         for schedule in schedules:
             schedule.save(update_fields=names)
         return len(schedules)
+
+    def count_queued_runs(self) -> int:
+        """Count the runs of these schedules that have yet to start."""
+        from django_bgtasks.models.task import Task
+
+        ids = among(self.values_list("pk", flat=True))
+        return Task.rows.filter(status_in(*PENDING), schedule_id__in=ids).count()
 
     @action
     def enable(self) -> int:
@@ -231,6 +239,11 @@ class Schedule(TrackedRow):
         return self.declaration is not None
 
     @property
+    def is_due(self) -> bool:
+        """Whether the time of the next run has come, so that a worker will fire it at once."""
+        return self.next_run_at is not None and clock.aware(self.next_run_at) <= clock.now()
+
+    @property
     def timetable(self) -> Timetable:
         at, start, end = (t and clock.aware(t) for t in (self.at, self.start_at, self.end_at))
         return Timetable(self.cron, self.every, at, self.timezone, start, end)
@@ -244,7 +257,7 @@ class Schedule(TrackedRow):
 
     def next_runs(self, count: int = 5) -> list[datetime]:
         """Return the times of the next runs, in the schedule's own zone."""
-        if self.next_run_at is None:
+        if self.next_run_at is None or not self.timetable.covers(clock.now()):
             return []
         left = count if self.max_runs is None else min(count, self.max_runs - self.run_count)
         first, times = clock.aware(self.next_run_at), self.timetable

@@ -36,6 +36,7 @@ SECONDS_IN = {
         ("m min minute", 60),
         ("h hr hour", 3600),
         ("d day", 86400),
+        ("w wk week", 7 * 86400),
     ]
     for short in names.split()
     for name in ([short, f"{short}s"] if len(short) > 1 else [short])

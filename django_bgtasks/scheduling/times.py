@@ -16,6 +16,7 @@ from django_bgtasks.options import Format
 from django_bgtasks.scheduling.durations import SECONDS_IN, to_seconds
 
 _AMOUNT = re.compile(r"(\d{1,12}(?:\.\d{1,9})?) *([a-z]*)")
+_BETWEEN_AMOUNTS = re.compile(r"(?<=[a-z])[ ,]*(?: and )?(?=\d)")
 # Read as seconds from now, 20270301 or a Unix time would put a task off for months or decades.
 _LOOKS_LIKE_A_DATE = 10_000_000
 
@@ -41,10 +42,10 @@ def duration(value: object, what: str) -> timedelta:
     if isinstance(value, int | float):
         return timedelta(seconds=to_seconds(value, what))
     if isinstance(value, str):
-        text = value.strip().lower()
+        text = " ".join(value.lower().split())
         if (match := _AMOUNT.fullmatch(text)) and (unit := SECONDS_IN.get(match[2] or "s")):
             return duration(float(match[1]) * unit, what)
-        if len(parts := re.split(r"(?<=[a-z])[ ,]*(?=\d)", text, maxsplit=4)) > 1:
+        if len(parts := _BETWEEN_AMOUNTS.split(text, maxsplit=4)) > 1:
             # As in "1h 30m". In "1h 30", the last unit is unclear.
             if all(_AMOUNT.fullmatch(part) and part[-1].isalpha() for part in parts):
                 return duration(sum(duration(part, what).total_seconds() for part in parts), what)

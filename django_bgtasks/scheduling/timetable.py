@@ -1,5 +1,6 @@
 """Works out when a schedule ticks, and validates the fields of a schedule."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -14,6 +15,8 @@ from django.utils.translation import gettext, ngettext, override
 from django_bgtasks import options, validators
 from django_bgtasks.scheduling import beat_rules, cron, times
 from django_bgtasks.validators import Validator, optional
+
+_UNITS = ("second", "minute", "hour", "day", "week")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +84,16 @@ def as_text(span: timedelta) -> str:
 
 def interval(value: object, what: str) -> timedelta:
     """Read a `timedelta`, seconds, or text such as "5 minutes"."""
-    span = times.duration(value, what) if isinstance(value, str) else value
-    return timedelta(seconds=validators.interval(span, what))
+    if isinstance(value, str):
+        if re.search("month|year", value, re.IGNORECASE):
+            raise ValueError(
+                f"{what} cannot be months or years, as their lengths vary. "
+                'Use a cron rule, such as "@monthly".'
+            )
+        # After "every", people leave out the number: "every week".
+        is_unit = value.strip().lower() in _UNITS
+        value = times.duration(f"1 {value}" if is_unit else value, what)
+    return timedelta(seconds=validators.interval(value, what))
 
 
 def zone_name(value: object, what: str) -> str:
@@ -156,22 +167,27 @@ RULES: dict[str, Validator] = {
 }
 
 
-def clean(given: Mapping[str, object]) -> dict[str, Any]:
-    """Return each field of `RULES` normalised, or raise `ValidationError` by field."""
+def clean(given: Mapping[str, object], labels: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """Return each field of `RULES` normalised, or raise `ValidationError` by field.
+
+    The messages call the fields by their `labels`, or else by their names.
+    """
+    labels = labels or {name: name for name in RULES}
     cleaned, errors = {}, {}
     for name in RULES:
+        value = given.get(name, False if name == "overlap" else None)
         try:
-            cleaned[name] = clean_field(name, given.get(name, False if name == "overlap" else None))
+            cleaned[name] = clean_field(name, value, labels[name])
         except (TypeError, ValueError) as error:
             errors[name] = str(error)
-    if errors := errors or dict(_contradictions(**cleaned)):
+    if errors := errors or dict(_contradictions(cleaned, labels)):
         raise ValidationError(errors)
     return cleaned
 
 
-def clean_field(name: str, value: object) -> Any:
+def clean_field(name: str, value: object, label: str = "") -> Any:
     is_blank = isinstance(value, str) and not value.strip()
-    return RULES[name](None if is_blank else value, name)
+    return RULES[name](None if is_blank else value, label or name)
 
 
 def clean_arguments(args: object, kwargs: object) -> tuple[list[object], dict[str, object]]:
@@ -183,16 +199,18 @@ def clean_arguments(args: object, kwargs: object) -> tuple[list[object], dict[st
 
 
 def _contradictions(
-    start_at: datetime | None, end_at: datetime | None, at: datetime | None, **fields: object
+    fields: Mapping[str, Any], labels: Mapping[str, str]
 ) -> Iterator[tuple[str, str]]:
     """Yield the field and the message for each way in which the fields contradict each other."""
-    fields["at"] = at
+    at, start, end = fields["at"], fields["start_at"], fields["end_at"]
     kinds = [kind for kind in ("cron", "every", "at") if fields[kind] is not None]
+    choice = "one of {cron}, {every} and {at}".format_map(labels)
     if not kinds:
-        yield "cron", "Say when it runs, with one of cron, every and at."
+        yield "cron", f"Say when it runs, with {choice}."
     for kind in kinds[1:]:
-        yield kind, f"Give only one of cron, every and at, not {' and '.join(kinds)}."
-    if start_at and end_at and end_at < start_at:
-        yield "end_at", "end_at is before start_at, so it would never run."
-    elif at and not (start_at or at) <= at <= (end_at or at):
-        yield "at", "at is not between start_at and end_at, so it would never run."
+        yield kind, f"Give only {choice}, not {' and '.join(labels[each] for each in kinds)}."
+    if start and end and end < start:
+        yield "end_at", "{end_at} is before {start_at}, so it would never run.".format_map(labels)
+    elif at and not (start or at) <= at <= (end or at):
+        message = "{at} is not between {start_at} and {end_at}, so it would never run."
+        yield "at", message.format_map(labels)

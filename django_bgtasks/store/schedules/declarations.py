@@ -97,6 +97,8 @@ class LocalRelease:
             for alias in self.tasks
             if (name := registry.by_name[alias].name) != alias and name in self.schedules
         }
+        # The names that an operator's schedule has, and that were logged for it.
+        self.reported_clashes: set[str] = set()
         parts = [*self.tasks.items(), *self.schedules.items()]
         self.fingerprint = codec.fingerprint(sorted(codec.fingerprint(part) for part in parts))
 
@@ -128,6 +130,15 @@ def register_release(local: LocalRelease, worker_id: int) -> int | None:
 def running_releases() -> set[int]:
     workers = WorkerProcess.objects.filter(is_stopping=False, release_id__isnull=False)
     return {release_id for release_id in workers.values_list("release_id", flat=True) if release_id}
+
+
+def name_clashes() -> QuerySet[Schedule]:
+    """Return the schedules made at run time whose names keep a declared one from being stored."""
+    releases = Release.objects.order_by("-seen_at").values_list("schedule_names", flat=True)
+    running = running_releases()
+    current = releases.filter(pk__in=among(running)) if running else releases[:1]
+    names = {name for declared in current for name in declared}
+    return Schedule.objects.filter(declaration=None, name__in=names).order_by("name")
 
 
 @transactional
@@ -188,7 +199,7 @@ def update_outdated(local: LocalRelease, tasks: NamesElsewhere, *, retry_broken:
 
 
 def _store(local: LocalRelease, names: list[str]) -> bool:
-    """Create or update the declared schedules with these names."""
+    """Create or update the declared schedules with these names. An operator's stays as it is."""
     now = clock.now()
     existing = Schedule.rows.filter(name__in=names)
     rows = {row.name: row for row in _try_lock(existing)[0]}
@@ -203,6 +214,9 @@ def _store(local: LocalRelease, names: list[str]) -> bool:
         if (row := rows.get(name)) is None:
             status = ScheduleStatus.OFF if name in were_off else ScheduleStatus.ON
             new.append(row := Schedule(status=status))
+        elif not row.is_declared:
+            _report_clash(local, name)
+            continue
         changed = validation.assign(row, local.declarations[name])
         row.declaration, row.is_dormant = local.schedules[name], False
         _validate_or_set_aside(local, row, {*changed, "task_name"}, now)
@@ -210,6 +224,16 @@ def _store(local: LocalRelease, names: list[str]) -> bool:
     # A caller's open transaction may be creating a schedule of the same name.
     blocked = skip_blocked(Schedule.rows.bulk_create, new)
     return not (busy or blocked)
+
+
+def _report_clash(local: LocalRelease, name: str) -> None:
+    if name not in local.reported_clashes:
+        local.reported_clashes.add(name)
+        logger.error(
+            "The schedule %r that the code declares does not run, as one of that name was made at "
+            "run time. Rename or delete either.",
+            name,
+        )
 
 
 def _make_dormant(rows: QuerySet[Schedule]) -> bool:

@@ -16,6 +16,7 @@ from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Schedule
 from django_bgtasks.models.base import Row
 from django_bgtasks.scheduling import timetable
+from django_bgtasks.status import ScheduleStatus
 from django_bgtasks.store import enqueue
 from django_bgtasks.store.attempt import storable
 from django_bgtasks.store.schedules import validation
@@ -67,6 +68,22 @@ def preview(schedule: Schedule) -> Schedule:
         row = _current_row(schedule, Schedule.rows.all())
         validation.apply_edit(row, schedule.changes(), clock.now())
     return row
+
+
+def preview_timing(schedule: Schedule, changes: Mapping[str, object]) -> Schedule:
+    """Return a copy with the status and next tick that these clean `changes` would give it.
+
+    Unlike `preview`, this ignores the call, which a half-filled form may not have yet.
+    """
+    row = copy(schedule)
+    validation.reschedule(row, validation.assign(row, changes), clock.now())
+    return row
+
+
+def run_at_once_if_enabled(rows: QuerySet[Schedule]) -> list[Schedule]:
+    """Return the one-offs among `rows` that are off, and whose time has passed without a run."""
+    past = rows.filter(status=ScheduleStatus.OFF, at__lte=clock.now())
+    return [row for row in past if preview_timing(row, {"status": ScheduleStatus.ON}).is_due]
 
 
 @transactional

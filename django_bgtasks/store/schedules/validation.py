@@ -73,13 +73,19 @@ def validate(row: Schedule, changed: Collection[str], now: datetime) -> None:
         is_current = row.call and not row.problem and row.status == ScheduleStatus.ON
         if not (is_current and _OUTDATES_CALL.isdisjoint(changed)):
             prepare_call(row)
+    reschedule(row, changed, now)
+
+
+def reschedule(row: Schedule, changed: Collection[str], now: datetime) -> None:
+    """Set the status and the next tick that follow from the `changed` fields."""
     drop_outdated_tick(row, changed)
     set_next_tick(row, row.next_run_at or row.owed_at or _first_tick(row, now))
 
 
 def drop_outdated_tick(row: Schedule, changed: Collection[str]) -> None:
     """Drop the next tick if it came from a rule that has changed. Any other edit keeps it."""
-    if not _MOVES_NEXT_TICK.isdisjoint(changed) and "next_run_at" not in changed:
+    is_outdated = "at" in changed if row.at else not _MOVES_NEXT_TICK.isdisjoint(changed)
+    if is_outdated and "next_run_at" not in changed:
         row.owed_at, row.next_run_at = None, row.at
 
 

@@ -242,3 +242,19 @@ def test_a_system_check_finds_a_bad_rule_on_a_decorator(settings, tmp_path, monk
     [error] = [each for each in checks.run_checks(databases=[]) if each.id == "bgtasks.E012"]
 
     assert "bad_rule.nightly: cron '3 * *' has 3 fields" in error.msg
+
+
+def test_an_operators_schedule_keeps_its_name_until_they_give_it_up(wait, caplog):
+    make("job", every=7)
+    before = Schedule.objects.values().get()
+
+    worker = Deployed(every=60)
+    wait(61)
+    worker.step()
+    assert Schedule.objects.values().get() == before
+    assert caplog.text.count("'job' that the code declares does not run") == 1
+
+    Schedule.objects.update(name="mine")
+    wait(122)
+    worker.step()
+    assert (job().is_declared, job().every.seconds) == (True, 60)

@@ -225,3 +225,24 @@ def test_a_template_cannot_switch_or_run_a_schedule():
 
     assert (fresh(schedule).status, Task.objects.count()) == ("on", 0)
     assert not hasattr(Schedule.objects, "disable")
+
+
+def test_a_finished_one_off_runs_again_only_for_a_new_time():
+    at = clock.now() - HOUR
+    schedule = fire(make(at=at))
+
+    for edit in ({"timezone": "Asia/Tokyo"}, {"start_at": at - HOUR}, {"args": [1]}):
+        Schedule.objects.update(**edit)
+        assert (fresh(schedule).status, schedule.next_run_at) == ("finished", None), edit
+
+    Schedule.objects.update(at=LATER + HOUR)
+    assert (fresh(schedule).status, schedule.next_run_at) == ("on", LATER + HOUR)
+
+
+@pytest.mark.once
+def test_an_interval_is_read_as_people_write_it():
+    hours = {"1 week": 168, " 2  Weeks ": 336, "1w 1d": 192, "Day": 24, "1 day and 2 hours": 26}
+
+    assert {text: make(text, every=text).every / HOUR for text in hours} == hours
+    with pytest.raises(ValidationError, match="Use a cron rule"):
+        make(every="1 month")
