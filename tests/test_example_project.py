@@ -62,12 +62,16 @@ def test_the_clean_up_is_scheduled_nightly(visitor):
     assert "03:00" in visitor.reload_until("delete_old_data")
 
 
-@pytest.mark.once
-def test_the_report_page_offers_its_download_without_a_reload(demo, page):
-    page.goto(demo.url)
+def log_in(page, demo):
     page.get_by_label("Username").fill(demo.username)
     page.get_by_label("Password").fill(demo.password)
     page.get_by_role("button", name="Log in").click()
+
+
+@pytest.mark.once
+def test_a_report_offers_its_download_and_is_found_again(demo, page):
+    page.goto(demo.url)
+    log_in(page, demo)
     page.get_by_role("button", name="Make report").click()
 
     with page.expect_download() as download:
@@ -75,6 +79,56 @@ def test_the_report_page_offers_its_download_without_a_reload(demo, page):
 
     rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
     assert len({row["title"] for row in rows}) == 1000
+    address = page.url
+    page.get_by_role("link", name="Back").click()
+    page.get_by_role("link", name=f"Report {address.split('/')[-2]}", exact=True).click()
+    page.get_by_role("link", name="Download books.csv").wait_for()
+
+    for path in demo.directory.glob("media/reports/*"):
+        path.unlink()
+    assert page.goto(f"{address}download/").status == 404
+    page.goto(address)
+    page.get_by_text("file is gone").wait_for()
+
+
+@pytest.mark.once
+def test_a_button_pressed_after_the_session_expired_leads_to_a_login_and_back(demo, page):
+    page.goto(demo.url)
+    log_in(page, demo)
+    page.get_by_role("button", name="Log out").wait_for()
+    page.context.clear_cookies(name="sessionid")
+
+    page.get_by_role("button", name="Summarise").click()
+    log_in(page, demo)
+    page.get_by_text("Nothing was started").wait_for()
+
+    page.get_by_role("button", name="Log out").click()
+    page.get_by_label("Username").wait_for()
+    page.goto(demo.url)
+    assert "/login/" in page.url
+
+
+@pytest.mark.once
+def test_the_clean_up_refuses_days_that_would_delete_everything(demo):
+    outcomes = demo.shell(
+        "from example_project.library.tasks.cleanup import delete_old_data;"
+        f"tasks = [delete_old_data.enqueue(days).join({DEADLINE}) for days in (-1, 0)];"
+        "print(*(task.status for task in tasks), Visit.objects.count() > 200)"
+    )
+
+    assert outcomes == "failed failed True"
+
+
+@pytest.mark.once
+def test_the_charts_hold_only_what_really_ran(demo):
+    assert (
+        demo.shell(
+            "from datetime import timedelta;"
+            "began = User.objects.earliest('date_joined').date_joined - timedelta(hours=1);"
+            "print(Tally.objects.filter(period__gte=0, start__lt=began).count())"
+        )
+        == "0"
+    )
 
 
 @pytest.mark.once
@@ -181,7 +235,8 @@ def test_no_account_makes_more_than_two_calls_at_once_across_workers(site):
         site.run("migrate")
         site.shell(
             f"{CREATE_DATA}; from example_project.library.tasks.prices import start_pricing;"
-            "[start_pricing(user, books=8) for user in User.objects.all()]"
+            # A second check joins the one that is under way.
+            "[start_pricing(user, books=8) for user in [*User.objects.all()] * 2]"
         )
         site.start("run_bgtasks")
         site.start("run_bgtasks")
@@ -192,6 +247,35 @@ def test_no_account_makes_more_than_two_calls_at_once_across_workers(site):
     assert results.count("Priced 8 books") == 4
     assert len(catalogue.most_calls_at_once) == 4
     assert max(catalogue.most_calls_at_once.values()) == 2
+
+
+class SlowRatings(Catalogue):
+    """Gives the first ratings, and the rest only once it is told to."""
+
+    def __init__(self):
+        super().__init__(failure_rate=0, delay=0)
+        self.turns = threading.Semaphore(1)
+
+    def answer(self, method, path):
+        self.turns.acquire(timeout=DEADLINE)
+        return super().answer(method, path)
+
+
+@pytest.mark.once
+def test_the_reports_bar_moves_while_it_is_made(site):
+    catalogue = site.enter_context(SlowRatings().in_background())
+    site.env["CATALOGUE_URL"] = catalogue.url
+    site.run("migrate")
+    site.start("run_bgtasks")
+
+    percent = site.shell(
+        f"{CREATE_DATA}; from example_project.library.tasks.reports import build_report;"
+        "task = build_report.enqueue(user.reports.create());"
+        "print(wait_until(Progress.objects.filter(task=task, done__gt=0).first).percent)"
+    )
+
+    catalogue.turns.release(100)
+    assert percent == "5.0"
 
 
 class StallingCatalogue(Catalogue):

@@ -2,6 +2,7 @@
 
 import csv
 from datetime import timedelta
+from functools import wraps
 from uuid import uuid4
 
 from django.conf import settings
@@ -10,7 +11,6 @@ from django.contrib.auth.decorators import login_required
 from django.db import transaction
 from django.http import FileResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.views.decorators.http import require_POST
 
 from django_bgtasks import Priority
 from django_bgtasks.models import Task
@@ -25,7 +25,18 @@ from example_project.library.tasks.summary import start_summary
 
 
 def action(view):
-    return login_required(require_POST(view))
+    """Make a view the target of one of the home page's forms."""
+
+    @login_required
+    @wraps(view)
+    def post_only(request, **kwargs):
+        if request.method == "POST":
+            return view(request, **kwargs)
+        # A login after an expired session leads here, without the form's data.
+        messages.warning(request, "Nothing was started. Please press the button again.")
+        return redirect("library:home")
+
+    return post_only
 
 
 def show_home(request, **forms):
@@ -34,6 +45,7 @@ def show_home(request, **forms):
         "campaign_form": CampaignForm(),
         "book_count": request.user.books.count(),
         "tasks": Task.objects.for_ref(request.user).order_by("-pk")[:8],
+        "reports": request.user.reports.order_by("-pk"),
         "mail_dir": settings.MAIL_DIR,
         "inbox_dir": settings.INBOX_DIR,
     }
@@ -82,13 +94,19 @@ def report(request, pk):
     report = get_object_or_404(request.user.reports, pk=pk)
     task = Task.objects.for_ref(report).first()
     report.refresh_from_db()  # The task may have ended, and saved its file, just now.
-    return render(request, "library/report.html", {"report": report, "task": task})
+    is_missing = report.file and not report.file.storage.exists(report.file.name)
+    context = {"report": report, "task": task, "is_missing": is_missing}
+    return render(request, "library/report.html", context)
 
 
 @login_required
 def download_report(request, pk):
     report = get_object_or_404(request.user.reports.exclude(file=""), pk=pk)
-    return FileResponse(report.file.open(), as_attachment=True, filename="books.csv")
+    try:
+        return FileResponse(report.file.open(), as_attachment=True, filename="books.csv")
+    except FileNotFoundError:
+        context = {"report": report, "is_missing": True}
+        return render(request, "library/report.html", context, status=404)
 
 
 @action

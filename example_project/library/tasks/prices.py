@@ -21,12 +21,19 @@ def update_price(account_id: int, book_id: int) -> Decimal:
 
 @background_task
 def add_up_prices() -> str:
-    prices = [task.result for task in current_task().upstream]
+    prices = [task.result for task in current_task().upstream if task.status == "succeeded"]
     return f"Priced {len(prices)} books, worth {sum(prices)} together."
 
 
 @transaction.atomic
 def start_pricing(owner: User, books: int = 20) -> Task:
+    """Start a price check, or return the one under way, which has the same books to price."""
+    User.objects.select_for_update().get(pk=owner.pk)  # Two clicks at once go one at a time.
+    checks = Task.objects.for_ref(owner).filter(name=add_up_prices.name)
+    if under_way := checks.filter(finished_at=None).first():
+        return under_way
     unpriced = list(owner.books.filter(price=None).values_list("pk", flat=True)[:books])
     quotes = enqueue_many(update_price.prepare(owner.pk, book_id) for book_id in unpriced)
-    return add_up_prices.using(depends_on=quotes, ref=owner, title="Price check").enqueue()
+    # A failed quote must not keep the check open, as no other could start.
+    total = add_up_prices.using(depends_on=quotes, even_if_failed=True)
+    return total.using(ref=owner, title="Price check").enqueue()

@@ -6,9 +6,11 @@ import io
 from django.core.files.base import ContentFile
 
 from django_bgtasks import background_task, current_task
+from example_project.library.catalogue_client import call
 from example_project.library.models import Report
 
 COLUMNS = ["title", "genre", "pages", "price"]
+BOOKS_PER_CALL = 50
 
 
 def as_text(value):
@@ -17,16 +19,19 @@ def as_text(value):
     return f"'{value}" if is_formula else value
 
 
-@background_task(queue_name="reports", timeout=300)
+@background_task(queue_name="reports", timeout=300, backoff=1)
 def build_report(report: Report) -> str:
     task = current_task()
-    books = report.owner.books.order_by("title").values_list(*COLUMNS)
-    total = books.count()
+    books = list(report.owner.books.order_by("title").values_list("pk", *COLUMNS))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(COLUMNS)
-    for done, row in enumerate(books.iterator(), start=1):
-        writer.writerow(map(as_text, row))
-        task.set_progress(done, total, "Listing books")
+    writer.writerow([*COLUMNS, "rating"])
+    for done in range(0, len(books), BOOKS_PER_CALL):
+        task.set_progress(done, len(books), "Looking up ratings")
+        batch = books[done : done + BOOKS_PER_CALL]
+        ratings = call("GET", "/ratings/" + ",".join(str(pk) for pk, *_ in batch))
+        for (_, *row), rating in zip(batch, ratings, strict=True):
+            writer.writerow([*map(as_text, row), rating])
+    task.set_progress(len(books), len(books))
     report.file.save("books.csv", ContentFile(text.getvalue().encode()))
-    return f"Listed {total} books."
+    return f"Listed {len(books)} books."

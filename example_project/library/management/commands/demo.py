@@ -13,7 +13,7 @@ from django.db import OperationalError, connection
 from django.urls import reverse
 
 from example_project.catalogue import Catalogue
-from example_project.library import sample_history, samples
+from example_project.library import samples
 
 HOST = "127.0.0.1"
 
@@ -72,7 +72,6 @@ class Command(BaseCommand):
         user.is_staff = user.is_superuser = True
         user.set_password(password)
         user.save()
-        sample_history.create()
         samples.enqueue_work(user)
         connection.close()
         return password
@@ -84,7 +83,7 @@ class Command(BaseCommand):
             f"\n  REST API   {site}{reverse('bgtasks_api:docs')}"
             f"\n  Username   {samples.LOGIN}"
             f"\n  Password   {password}"
-            "\n\n  The charts start with a made-up week, and some sample tasks fail on purpose."
+            "\n\n  Some sample tasks fail on purpose."
             "\n  Ctrl-C ends everything.\n\n"
         )
         self.stdout.flush()
