@@ -138,6 +138,8 @@ def task_fingerprint(task_name: str) -> str:
     parameters = definition.signature.parameters.values()
     shape = [(each.name, int(each.kind), each.default is each.empty) for each in parameters]
     templates = [definition.declared.get(name) for name in ("unique", "limit_key")]
+    if fair_key := definition.declared.get("fair_key"):
+        templates.append(fair_key)
     enqueue_options = msgspec.json.encode(definition.enqueue_options({})).decode()
     return codec.fingerprint([enqueue_options, shape, templates])
 
