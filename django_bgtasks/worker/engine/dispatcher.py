@@ -8,7 +8,6 @@ from time import monotonic
 from django_bgtasks.conf import settings
 from django_bgtasks.db import notify
 from django_bgtasks.scheduling.backoff import IdleSleep
-from django_bgtasks.scheduling.served_queues import ServedQueues
 from django_bgtasks.store import claim, next_due, workers
 from django_bgtasks.store.attempt import Suspect
 from django_bgtasks.worker.config import Config
@@ -54,7 +53,7 @@ class Dispatcher(DatabaseLoop):
         self._limits = ProcessLimits(config, lifecycle, held, is_isolated=suspect is not None)
         self._suspects = Suspects(held, lifecycle.supervisor)
         self._claimer = Claimer(lifecycle, held, executor, self._limits, self._suspects)
-        self._served = ServedQueues(config.queues)
+        self._served = config.served_queues()
         self._queues = QueueSelector(self._served)
         self._hints: deque[str] = deque(maxlen=1000)
         # Whether the latest news of ready tasks came from a hint, not from a scan.
