@@ -2,20 +2,18 @@
 
 These are only faster ways to apply the store's rules. The store passes in which rows qualify and
 which columns to set, and handles whatever a statement leaves out as it does on other databases.
-
-A prepared statement would be session state, so each one is planned anew. For a small batch that
-takes longer than running it, and every subquery adds to the time.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
-from zlib import crc32
 
 import msgspec
 from django.db import OperationalError
 
 from django_bgtasks.db import errors
+from django_bgtasks.db.routines import Routine
 from django_bgtasks.db.sql import fetch_by_index
 
 _HEAD = """(
@@ -23,15 +21,8 @@ _HEAD = """(
     WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
 ) AS head"""
 
-# Takes the whole head of the queue or nothing, and does not say why it took nothing.
-_CLAIM_ALL = """
-    UPDATE bgtasks_task SET {assignments} WHERE ctid = ANY((
-        SELECT array_agg(ctid) FROM {head}
-        HAVING sum(size) < %(byte_limit)s AND NOT bool_or(never_prefetch)
-    )::tid[]) RETURNING {columns}"""
-
 # If this leaves part of the head, it adds a last row: NULL, and then whether the head fitted.
-_CLAIM_PREFIX = """
+_CLAIM = """
     WITH summary AS (
         SELECT array_agg(ctid) AS ctids, sum(size) < %(byte_limit)s AS fits,
             array_position(array_agg(never_prefetch), true) AS stop
@@ -46,8 +37,8 @@ _CLAIM_PREFIX = """
 
 # Each claim has to skip the rows that the others have locked, so many large ones at once would
 # keep the server busy with that. Four advisory locks a queue let four run, and turn the rest away.
-_IS_NOT_CROWDED = """EXISTS (
-    SELECT FROM generate_series(1, 4) AS slot WHERE pg_try_advisory_xact_lock({:d}, slot)
+IS_NOT_CROWDED = """EXISTS (
+    SELECT FROM generate_series(1, 4) AS slot WHERE pg_try_advisory_xact_lock(%(lock_key)s, slot)
 )"""
 
 # `width_bucket` finds a row's token by binary search. With a join and stale statistics, the planner
@@ -71,38 +62,37 @@ class ClaimSQL(NamedTuple):
     assignments: str
     # The bytes of one task.
     size: str
-    # What to return of each task. The first two must be integers that are never NULL.
-    columns: Sequence[str]
+    # What to return of each task, with its type. The first two are integers that are never NULL.
+    columns: tuple[tuple[str, str], ...]
     # Whether a task is one that a batch statement must stop at, and leave to the store.
     stops: str
+    # The name and the type of each placeholder that the pieces may have.
+    parameters: tuple[tuple[str, str], ...]
 
 
 def claim(
-    rules: ClaimSQL, params: Mapping[str, object], *, expects_all: bool
+    rules: ClaimSQL, params: Mapping[str, object]
 ) -> tuple[list[tuple[object, ...]], bool] | None:
     """Claim the first `limit` tasks that qualify, stopping before one that is never prefetched.
 
     Return their rows and whether it stopped so, or None if they reach `byte_limit` together.
-    With `expects_all`, it first tries a cheaper statement that can only take them all.
     """
-    pieces = {
-        "head": _HEAD.format(size=rules.size, where=rules.where, stops=rules.stops),
-        "assignments": rules.assignments,
-        "columns": ", ".join(rules.columns),
-        "padding": ", NULL" * (len(rules.columns) - 2),
-    }
-    if expects_all and (rows := fetch_by_index(_CLAIM_ALL.format_map(pieces), params)):
-        return rows, False
-    rows = fetch_by_index(_CLAIM_PREFIX.format_map(pieces), params)
+    rows = claim_routine(rules).fetch(params)
     if not rows or rows[-1][0] is not None:
         return rows, False
     _, fits, *_ = rows.pop()
     return (rows, True) if fits else None
 
 
-def not_crowded_sql(queue_name: str) -> str:
-    """Return a condition that is false while four other claims with it run on the queue."""
-    return _IS_NOT_CROWDED.format(crc32(f"bgtasks {queue_name}".encode()) >> 1)
+@lru_cache(maxsize=64)
+def claim_routine(rules: ClaimSQL) -> Routine:
+    sql = _CLAIM.format(
+        head=_HEAD.format(size=rules.size, where=rules.where, stops=rules.stops),
+        assignments=rules.assignments,
+        columns=", ".join(f"({column})::{kind}" for column, kind in rules.columns),
+        padding=", NULL" * (len(rules.columns) - 2),
+    )
+    return Routine(sql, dict(rules.parameters), [kind for _, kind in rules.columns])
 
 
 def finish(

@@ -7,11 +7,14 @@ from itertools import starmap, takewhile
 from secrets import randbits
 from time import monotonic
 from typing import NamedTuple
+from zlib import crc32
 
 import msgspec
+from django.db import connections
 
 from django_bgtasks.conf import settings
-from django_bgtasks.db import postgres_batches, queue_dialect
+from django_bgtasks.db import dialect_of, postgres_batches, queue_dialect, routines
+from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.dialect import Dialect
 from django_bgtasks.db.postgres_batches import ClaimSQL
 from django_bgtasks.db.sql import (
@@ -38,9 +41,21 @@ _SUSPECTS_WITHIN = 10_000
 
 _IS_READY = "status = 'ready' AND queue_name = %(queue_name)s"
 _NONE_MORE_URGENT = f"""(
-    SELECT id FROM bgtasks_task WHERE {_IS_READY} AND claim_order < {{:d}}
+    SELECT id FROM bgtasks_task WHERE {_IS_READY} AND claim_order < %(last_order)s
     ORDER BY claim_order, id LIMIT 1
 ) IS NULL"""
+_IS_AFTER = "(claim_order, id) > (%(last_order)s, %(last_id)s)"
+_PARAMETERS = {
+    "queue_name": "text",
+    "limit": "integer",
+    "byte_limit": "bigint",
+    "worker_id": "bigint",
+    "token": "bigint",
+    "dead_after": "double precision",
+    "last_order": "integer",
+    "last_id": "bigint",
+    "lock_key": "integer",
+}
 
 
 class Candidate(msgspec.Struct, gc=False):
@@ -109,23 +124,28 @@ def claim(request: Request) -> Batch:
     now = monotonic()
     new_claim = Claim(randbits(63), request.queue_name, now, now + request.start_margin)
     dialect = queue_dialect()
-    rules = ClaimSQL(_conditions(request, dialect), *_columns_sql(dialect))
+    rules = _rules(request, dialect)
+    last_order, last_id = request.first_attempts_after or request.after or (None, None)
     params = {
         "queue_name": request.queue_name,
         "limit": request.limit,
         "byte_limit": request.byte_limit,
         "worker_id": request.worker_id,
         "token": new_claim.token,
+        "dead_after": settings.DEAD_AFTER,
+        "last_order": last_order,
+        "last_id": last_id,
+        "lock_key": crc32(f"bgtasks {request.queue_name}".encode()) >> 1,
     }
     claimed = None
     is_plain = request.choose is None and request.queue_name not in _fair_queues
     if dialect.has_batch_statements and is_plain:
-        claimed = postgres_batches.claim(rules, params, expects_all=request.after is not None)
+        claimed = postgres_batches.claim(rules, params)
     if claimed is None:
         ids, met_never_prefetch = _claim_in_steps(request, rules, params)
         # Read after the commit, which on SQLite frees the one write lock sooner.
         sql = f"""
-            SELECT {", ".join(rules.columns)} FROM {tasks_by("PRIMARY")}
+            SELECT {", ".join(column for column, _ in rules.columns)} FROM {tasks_by("PRIMARY")}
             WHERE id IN ({id_list(ids)}) AND claim = %(token)s"""
         row_of = {row[1]: row for row in fetch(sql, params)} if ids else {}
         rows = [row_of[task_id] for task_id in ids if task_id in row_of]
@@ -133,6 +153,19 @@ def claim(request: Request) -> Batch:
         rows, met_never_prefetch = claimed
         rows.sort()
     return Batch(list(starmap(partial(Attempt, new_claim), rows)), met_never_prefetch)
+
+
+def install_routines(using: str) -> None:
+    """Give PostgreSQL a function for each of the claims that a worker usually makes."""
+    db = connections[using]
+    if using == queue_alias() and (dialect := dialect_of(db)).has_batch_statements:
+        requests = [
+            Request(queue_name="", limit=1, worker_id=0, after=after, skips_if_crowded=skips)
+            for after in (None, (0, 0))
+            for skips in (False, True)
+        ]
+        rules = [_rules(request, dialect) for request in requests]
+        routines.install(db, map(postgres_batches.claim_routine, rules))
 
 
 def ready_queues() -> dict[str, bool]:
@@ -155,6 +188,10 @@ def cancelled_and_lost(attempts: Collection[Attempt]) -> tuple[list[Attempt], li
     )
 
 
+def _rules(request: Request, dialect: Dialect) -> ClaimSQL:
+    return _shared_rules(dialect)._replace(where=_conditions(request, dialect))
+
+
 def _conditions(request: Request, dialect: Dialect) -> str:
     """Return the SQL for which tasks a claim may take."""
     conditions = [
@@ -164,7 +201,7 @@ def _conditions(request: Request, dialect: Dialect) -> str:
     if request.worker_id is not None:
         conditions.append(f"""EXISTS (
             SELECT 1 FROM bgtasks_worker
-            WHERE id = %(worker_id)s AND heartbeat_at > {dialect.now_sql(f"{-settings.DEAD_AFTER}")}
+            WHERE id = %(worker_id)s AND heartbeat_at > {dialect.now_sql("-%(dead_after)s")}
         )""")
     if request.only_id is not None:
         conditions.append(f"id = {request.only_id:d}")
@@ -174,35 +211,42 @@ def _conditions(request: Request, dialect: Dialect) -> str:
         conditions.append(f"""crashes >= {ISOLATE_AFTER} AND id < {near + _SUSPECTS_WITHIN:d}
             AND claim_order = (SELECT claim_order FROM bgtasks_task WHERE id = {near:d})""")
     if request.after is not None and dialect.seeks_by_row_comparison:
-        last_order, last_id = request.after
-        conditions.append(f"(claim_order, id) > ({last_order:d}, {last_id:d})")
-        conditions.append(_NONE_MORE_URGENT.format(last_order))
+        conditions += [_IS_AFTER, _NONE_MORE_URGENT]
     if request.first_attempts_after is not None:
-        last_order, last_id = request.first_attempts_after
         conditions.append(
             # Given a plain `=`, PostgreSQL orders by id alone and may walk the primary key.
-            f"(claim_order, id) > ({last_order:d}, {last_id:d}) AND claim_order <= {last_order:d}"
+            f"{_IS_AFTER} AND claim_order <= %(last_order)s"
             if dialect.seeks_by_row_comparison
-            else f"claim_order = {last_order:d} AND id > {last_id:d}"
+            else "claim_order = %(last_order)s AND id > %(last_id)s"
         )
-        conditions.append("attempts = 0")
-        conditions.append(_NONE_MORE_URGENT.format(last_order))
+        conditions += ["attempts = 0", _NONE_MORE_URGENT]
     if request.skips_if_crowded and dialect.has_batch_statements:
-        conditions.append(postgres_batches.not_crowded_sql(request.queue_name))
+        conditions.append(postgres_batches.IS_NOT_CROWDED)
     return " AND ".join(conditions)
 
 
 @cache
-def _columns_sql(dialect: Dialect) -> tuple[str, str, list[str], str]:
-    """Return the parts of `ClaimSQL` that are the same for every claim."""
+def _shared_rules(dialect: Dialect) -> ClaimSQL:
+    """Return the rules that are the same for every claim, which is all but `where`."""
     # Clearing the unique key lets an equal call be enqueued from now on, even if this one retries.
     assignments = f"""
         status = 'running', claim = %(token)s, worker_id = %(worker_id)s, unique_key = NULL,
         attempts = attempts + 1, started_at = {dialect.now_sql()}"""
     size = f"{dialect.byte_length_sql('payload')} + coalesce({dialect.byte_length_sql('terms')}, 0)"
-    stored = ["-priority", "id", "name", "payload", "terms", "attempts", "failures"]
-    columns = [*stored, *map(dialect.until_sql, ("run_after", "expires_at")), size]
-    return assignments, size, columns, f"never_prefetch OR claim_order < {turns.FAIR_BELOW}"
+    columns = {
+        "-priority": "integer",
+        "id": "bigint",
+        "name": "text",
+        "payload": "text",
+        "terms": "text",
+        "attempts": "integer",
+        "failures": "integer",
+        dialect.until_sql("run_after"): "double precision",
+        dialect.until_sql("expires_at"): "double precision",
+        size: "integer",
+    }
+    stops = f"never_prefetch OR claim_order < {turns.FAIR_BELOW}"
+    return ClaimSQL("", assignments, size, (*columns.items(),), stops, (*_PARAMETERS.items(),))
 
 
 @transactional

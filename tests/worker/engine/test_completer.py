@@ -20,6 +20,7 @@ def test_a_claim_whose_reply_is_lost_is_handed_back(start_worker, ledger, proxy,
     def lose_the_reply(link, data):
         running = "SELECT 1 FROM bgtasks_task WHERE status = 'running'"
         is_claim = b"SKIP LOCKED" in link.sent and b"ORDER BY claim_order, id" in link.sent
+        is_claim |= b"FROM bgtasks_routine_" in link.sent
         if is_claim and database_server.execute(running, database=name):
             proxy.on_reply = None
             link.cut()

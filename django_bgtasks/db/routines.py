@@ -1,0 +1,86 @@
+"""Keeps a worker's most frequent statements in PL/pgSQL functions, which `migrate` creates.
+
+The server keeps the plan of a function's statement, and unlike a prepared statement that is safe
+behind a pooler. A function is named for a hash of its statement, so it can never be out of date:
+a statement that has no function, as on a test's clock, is sent as it is.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_bgtasks.db import postgres
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.sql import fetch, fetch_by_index
+
+_PREFIX = "bgtasks_routine_"
+_LIST = f"""
+    SELECT proname, has_function_privilege(oid, 'EXECUTE') FROM pg_proc
+    WHERE proname ~ '^{_PREFIX}' AND pg_function_is_visible(oid)"""
+# With only indexes to choose from, a plan that was made for an empty table suits a full one too.
+_SETTINGS = "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off"
+
+# The functions that each of the driver's connections may call.
+_callable: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A statement that returns rows, with the SQL types of its placeholders and of its columns."""
+
+    sql: str
+    parameters: Mapping[str, str]
+    returns: Iterable[str]
+
+    def fetch(self, params: Mapping[str, object]) -> list[Any]:
+        """Run the statement on the queue's database, and return its rows."""
+        return fetch_by_index(self._call if self._is_callable() else self.sql, params)
+
+    @cached_property
+    def name(self) -> str:
+        return _PREFIX + sha256(self.definition.encode()).hexdigest()[:16]
+
+    @cached_property
+    def definition(self) -> str:
+        """What follows the name in CREATE FUNCTION."""
+        body = self.sql % {name: f"${n}" for n, name in enumerate(self.parameters, 1)}
+        columns = ", ".join(f"column_{n} {kind}" for n, kind in enumerate(self.returns, 1))
+        return f"""({", ".join(self.parameters.values())}) RETURNS TABLE ({columns})
+            LANGUAGE plpgsql {_SETTINGS} AS $$ BEGIN RETURN QUERY {body}; END $$"""
+
+    @cached_property
+    def _call(self) -> str:
+        return f"SELECT * FROM {self.name}({', '.join(f'%({name})s' for name in self.parameters)})"
+
+    def _is_callable(self) -> bool:
+        db = queue_connection()
+        # Only a worker's own connections last long enough to repay a function's slow first call.
+        if not postgres.is_tuned(db):
+            return False
+        if db.connection is None or db.connection not in _callable:
+            names = {name for name, is_allowed in fetch(_LIST) if is_allowed}
+            _callable[db.connection] = names
+        return self.name in _callable[db.connection]
+
+
+def install(db: BaseDatabaseWrapper, routines: Iterable[Routine]) -> None:
+    """Create the functions that are missing. Older ones stay, as older workers may be running.
+
+    Once the task table is gone, remove them all.
+    """
+    with db.cursor() as cursor:
+        cursor.execute(_LIST)
+        installed = dict(cursor.fetchall())
+        cursor.execute("SELECT to_regclass('bgtasks_task') IS NOT NULL")
+        if cursor.fetchone()[0]:
+            missing = [each for each in routines if each.name not in installed]
+            statements = [f"CREATE FUNCTION {each.name}{each.definition}" for each in missing]
+        else:
+            statements = [f"DROP FUNCTION {db.ops.quote_name(name)}" for name in installed]
+        for statement in statements:
+            cursor.execute(statement)
