@@ -5,6 +5,7 @@ from importlib import import_module
 from django.apps import AppConfig
 from django.utils.translation import gettext_lazy as _
 
+from django_bgtasks import celery, registry
 from django_bgtasks.db import sqlite_modes
 
 
@@ -16,12 +17,16 @@ class BgtasksConfig(AppConfig):
 
     def import_models(self) -> None:
         super().import_models()
+        import_module("django_bgtasks.models.celery")
         # This is the last step that comes before every app's `ready()`, whatever their order.
         import_module("django_bgtasks.models.caching").exclude(self.label)
+        celery.install_if_used()
 
     def ready(self) -> None:
         # Importing it registers the checks. It imports the models, so it has to wait until now.
         import_module("django_bgtasks.checks")
         sqlite_modes.install()
+        celery.install_if_used()
+        registry.finders.add(celery.find_tasks)
         # Importing it lets `enqueue` run tasks, for BGTASKS["EAGER"].
         import_module("django_bgtasks.testing")

@@ -13,9 +13,19 @@ from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import among, delete_where_in, distinct_sql, fetch_by_index
 from django_bgtasks.db.transactions import BATCH, locking, skip_blocked, transactional
-from django_bgtasks.models import Checkpoint, Dependency, Progress, Task, TaskError
+from django_bgtasks.models import (
+    ActionRecord,
+    Checkpoint,
+    Dependency,
+    Message,
+    Progress,
+    Task,
+    TaskError,
+    Wait,
+)
 from django_bgtasks.status import Status
 from django_bgtasks.store import transitions
+from django_bgtasks.store.celery import records
 from django_bgtasks.store.inserts import SHORTEST_KEEP
 
 # How often a batch may run into a lock. Beyond this, it is quicker to come back later.
@@ -31,7 +41,7 @@ def prune() -> tuple[int, bool]:
         deleted, seen = deleted + batch_deleted, seen + batch_seen
         if seen >= BATCH:
             break
-    return deleted, max(seen, marked) >= BATCH
+    return deleted, records.prune() or max(seen, marked) >= BATCH
 
 
 def _due_names_sql() -> str:
@@ -53,7 +63,7 @@ def delete_rows(ids: Collection[int]) -> int:
         _, counts = Task.rows.filter(pk__in=among(ids)).only("pk").delete()
         return counts.get(Task._meta.label, 0)
     # Django's `delete()` builds an instance of each task, which takes five times as long.
-    for model in (TaskError, Progress, Checkpoint, Dependency):
+    for model in (TaskError, Progress, Checkpoint, Dependency, Wait, Message, ActionRecord):
         delete_where_in(model.objects.all(), "task_id", ids)
     return delete_where_in(Task.rows.all(), "id", ids)
 

@@ -90,7 +90,8 @@ def _with_traces(
 
 def wrap(attempt: Attempt) -> AbstractContextManager[None]:
     """Return Sentry's wrapper for an attempt. It is outermost, so as to see the outcome."""
-    return link.wrap(attempt) if (link := active_sentry()) else nullcontext()
+    link = active_sentry()
+    return link.wrap(attempt) if link and not link.is_left_to_celery(attempt) else nullcontext()
 
 
 @contextmanager

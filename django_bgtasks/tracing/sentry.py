@@ -10,8 +10,7 @@ from sentry_sdk.scope import global_event_processors, use_isolation_scope, use_s
 from django_bgtasks import codec, signals
 from django_bgtasks.codec.secrets import MASK, looks_secret
 from django_bgtasks.exceptions import Undecodable
-from django_bgtasks.store.attempt import Attempt, Problem, Verdict
-from django_bgtasks.store.calls import StoredOptions
+from django_bgtasks.store.attempt import Attempt, Problem, Verdict, current_attempt
 
 # The two versions disagree about their types.
 _sdk: Any = sentry_sdk
@@ -43,6 +42,11 @@ class Sentry:
             return None
         return dict(_sdk.get_current_scope().iter_trace_propagation_headers())
 
+    def is_left_to_celery(self, attempt: Attempt) -> bool:
+        """Return whether the attempt is one that Sentry's integration for Celery reports."""
+        is_celerys = attempt.stored.message is not None
+        return is_celerys and _sdk.get_client().get_integration("celery") is not None
+
     @contextmanager
     def wrap(self, attempt: Attempt) -> Iterator[None]:
         """Give the attempt a scope of its own, and a transaction in its caller's trace."""
@@ -63,6 +67,11 @@ class Sentry:
 
     def report_error(self, error: BaseException) -> None:
         """Send the event for the final failure of the current attempt."""
+        attempt = current_attempt.get()
+        # Celery's integration sees only what the task itself raises.
+        if attempt and attempt.announcer and self.is_left_to_celery(attempt):
+            if isinstance(error, Exception):
+                return
         with _sdk.new_scope() as scope:
             scope.add_event_processor(_mark_unhandled)
             _sdk.capture_exception(error)
@@ -103,7 +112,7 @@ class Sentry:
 
 def _headers(attempt: Attempt) -> dict[str, str]:
     try:
-        captured = codec.decode(StoredOptions.decode(attempt.terms).captured or "{}", fetch=False)
+        captured = codec.decode(attempt.stored.captured or "{}", fetch=False)
     except Undecodable:  # The runner meets this too, and fails the task.
         return {}
     return dict(captured.get(Sentry.KEY, {}))

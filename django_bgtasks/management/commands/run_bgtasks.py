@@ -7,11 +7,12 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 from django.db import OperationalError, connections
 
-from django_bgtasks import checks, tracing
+from django_bgtasks import celery, checks, tracing
 from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.exceptions import InvalidOption
@@ -56,7 +57,7 @@ class Command(BaseCommand):
 
     def execute(self, *args: str, **options: Any) -> None:
         if given := os.environ.pop(bootstrap.VARIABLE, None):
-            child.main(given)
+            child.main(given, celery.around_child)
             # What `manage.py` does after a command is for the supervisor to do.
             sys.exit()
         super().execute(*args, **options)
@@ -66,6 +67,9 @@ class Command(BaseCommand):
             try:
                 refuse_gevent("socket")
                 flags = {field.name: options[field.name] for field in fields(Config)}
+                for name, value in celery.worker_defaults().items():
+                    if flags[name] is None and name.upper() not in getattr(settings, "BGTASKS", {}):
+                        flags[name] = value
                 config = Config.of("run_bgtasks", **flags)
                 stack.enter_context(launcher.launching(entry_point.find(self._name)))
                 logs.configure(config.logfile, options["verbosity"])

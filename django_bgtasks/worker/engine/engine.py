@@ -111,6 +111,7 @@ class Engine:
 
     def _on_recorded(self, attempts: list[Attempt]) -> None:
         self.executor.running.forget(attempts)
+        self._monitor.check_caution(attempts)
         self._dispatcher.on_recorded()
 
     def _on_completer_change(self) -> None:

@@ -1,6 +1,6 @@
 """Looks after the engine as a whole. It never waits for the database."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from time import monotonic
 
 from django_bgtasks.store.attempt import Attempt
@@ -16,6 +16,8 @@ from django_bgtasks.worker.loop import Loop
 _STALLED_AFTER = 2.0
 # How long a stopping worker waits for a claim or a write that is under way.
 _WRITE_PATIENCE = 2.0
+# If the host dies, every task that it holds and that may not start twice fails. So none waits long.
+_CAUTIOUS_TICK, _CAUTIOUS_STALE_AFTER = 0.02, 0.05
 
 
 class EngineMonitor(Loop):
@@ -47,12 +49,26 @@ class EngineMonitor(Loop):
             self._hand_back_stale(now)
         if lifecycle.is_ending:
             self._close_when_quiet(now)
+        if self._held.window.is_cautious:
+            return _CAUTIOUS_TICK if self._held.attempts else BUSY_TICK
         return BUSY_TICK if self._held.attempts or not lifecycle.is_claiming else IDLE_TICK
+
+    def check_caution(self, attempts: Collection[Attempt]) -> None:
+        """Hold little from now on, if one of these is prefetched although it fails on a crash."""
+        if self._held.window.is_cautious:
+            return
+        for attempt in [each for each in attempts if each.terms]:
+            if attempt.stored.fail_on_crash and attempt.stored.message is not None:
+                self._held.window.be_cautious()
+                return self.wake()
 
     def _hand_back_stale(self, now: float) -> None:
         """Hand back the waiting tasks that are interrupted, or that others could begin sooner."""
+        self.check_caution(self._held.unfinished.copy())
         window, running = self._held.window, self._executor.running
         stale = now - STALE_AFTER if window.fixed is None else float("-inf")
+        if window.is_cautious:
+            stale = now - _CAUTIOUS_STALE_AFTER
         if window.is_overfull(len(self._held.unfinished) - len(running.slots)):
             stale = now
 

@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -26,8 +26,8 @@ from django_bgtasks.worker.supervisor.messages import ChildSpec
 _inherited: list[object] = []
 
 
-def main(from_launcher: str) -> None:
-    """Load the tasks, leave a template behind if asked to, and run the engine until it ends."""
+def main(from_launcher: str, around: Callable[[ChildSpec], AbstractContextManager[None]]) -> None:
+    """Load the tasks, leave a template behind if asked to, and run the engine inside `around`."""
     # This imports the models, so not before Django is set up.
     from django_bgtasks.worker.supervisor.child_engine import ChildEngine
 
@@ -49,12 +49,13 @@ def main(from_launcher: str) -> None:
     spec = _receive_spec(pipe, memory)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=_after_fork_in_task)
-    engine = ChildEngine(spec, pipe)
-    # A service manager may signal every process, not just the supervisor.
-    _handle_signals(lambda *args: engine.drain())
-    if spec.config.reload:
-        engine.retire_after(_await_code_change)
-    engine.run()
+    with around(spec):
+        engine = ChildEngine(spec, pipe)
+        # A service manager may signal every process, not just the supervisor.
+        _handle_signals(lambda *args: engine.drain())
+        if spec.config.reload:
+            engine.retire_after(_await_code_change)
+        engine.run()
 
 
 def await_fix(error: Exception) -> NoReturn:

@@ -20,6 +20,8 @@ class ChildSpec:
     suspect: Suspect | None
     # Given these, it only sends the signals of the attempts that were killed for missing them.
     missed: tuple[Deadline, ...] = ()
+    # Whether it is the first child of its supervisor's to run tasks.
+    is_first: bool = False
 
 
 @dataclass(frozen=True)

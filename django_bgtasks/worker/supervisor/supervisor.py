@@ -55,7 +55,7 @@ class Supervisor:
         # For each of `--processes` that has no child, when to start one.
         self._pending_starts = dict.fromkeys(range(config.processes), 0.0)
         self._restart_sleep = IdleSleep(0.25, 0.25 if config.reload else 10)
-        self._has_started = self._is_stopping = False
+        self._has_started = self._has_had_first = self._is_stopping = False
         # Other threads and signal handlers leave these for `step()`.
         self._lost_worker_ids: deque[int] = deque()
         self._hints: deque[str] = deque()
@@ -112,8 +112,9 @@ class Supervisor:
     ) -> None:
         config, worker_id = self.config, new_worker_id()
         shared = SharedState(config.threads + config.async_tasks)
+        is_first = number == 0 and not self._has_had_first
         spec = messages.ChildSpec(
-            config, self.verbosity, worker_id, shared, number, suspect, missed
+            config, self.verbosity, worker_id, shared, number, suspect, missed, is_first
         )
         self.children.append(child := ChildProcess(spec, self._undelivered))
         if missed:
@@ -146,6 +147,7 @@ class Supervisor:
                     summary = f"processes {self.config.processes}; {self.config.describe()}"
                     logger.info("Worker started: known tasks %d; %s.", known_tasks, summary)
                 self._has_started = True
+                self._has_had_first |= child.spec.is_first
                 self._restart_sleep.reset()
             case messages.SchedulesDeclared():
                 self._maintenance.enable_schedules()

@@ -1,0 +1,97 @@
+"""Tells Celery of its tasks that were lost, timed out, expired or were cancelled.
+
+That stores their results, calls their error callbacks and ends their chords, as its worker would.
+"""
+
+import logging
+from contextlib import suppress
+
+from billiard.einfo import ExceptionInfo
+from celery import exceptions, signals
+from celery.app.task import Context
+from kombu.exceptions import KombuError
+from kombu.serialization import prepare_accept_content
+
+from django_bgtasks import registry
+from django_bgtasks.celery import apps, attempts, requests, tasks
+from django_bgtasks.celery.messages import NO_MESSAGE, Envelope
+from django_bgtasks.exceptions import Undecodable
+from django_bgtasks.models import Task
+from django_bgtasks.status import RETRYABLE, Status
+from django_bgtasks.store.calls import StoredOptions
+from django_bgtasks.store.celery import aborts, records
+from django_bgtasks.task.decorator import background_task
+
+logger = logging.getLogger(__name__)
+
+
+@background_task(name=aborts.REPORTER, retries=3, timeout=None, retry_on=Exception)
+def report_aborted(task_ids: list[int]) -> None:
+    """Run the error callbacks of Celery tasks that were lost, timed out or were cancelled."""
+    for row in Task.rows.filter(pk__in=task_ids, status__in=RETRYABLE).order_by("id"):
+        # One task's broken hook must neither repeat nor hold up the reports of the others.
+        try:
+            _report(row)
+        except Exception:
+            logger.exception("Celery could not be told that %s has ended.", row)
+
+
+def as_exception(row: Task) -> Exception:
+    """Return the exception by which Celery knows the way in which a task ended."""
+    error = row.error
+    if row.status == Status.CANCELLED:
+        if row.error_type == aborts.EXPIRED:
+            return exceptions.TaskRevokedError("expired")  # type: ignore[no-any-return]
+        reason = "terminated" if _was_terminated(row) else "revoked"
+        return exceptions.TaskRevokedError(reason)  # type: ignore[no-any-return]
+    if row.error_type == aborts.TIMEOUT:
+        return exceptions.TimeLimitExceeded(_time_limit(row))  # type: ignore[no-any-return]
+    if row.error_type == aborts.UNKNOWN:
+        return exceptions.NotRegistered(row.name)  # type: ignore[no-any-return]
+    if row.error_type in (*aborts.LOST, aborts.RESULT_LOST):
+        return exceptions.WorkerLostError(str(error))  # type: ignore[no-any-return]
+    return Exception(str(error))
+
+
+def _was_terminated(row: Task) -> bool:
+    error = row.error
+    return error is not None and error.type != "Retry" and error.message != attempts.REVOKED
+
+
+def _time_limit(row: Task) -> float | None:
+    definition = registry.by_name.get(row.name)
+    stored = StoredOptions.decode(row.terms)
+    return stored.timeout or (definition and definition.resolved.timeout)
+
+
+def _report(row: Task) -> None:
+    definition = registry.by_name.get(row.name)
+    task = definition.celery_task if isinstance(definition, tasks.CeleryDefinition) else None
+    app = apps.main() if task is None else task.app
+    envelope = Envelope.decode(StoredOptions.decode(row.terms).message or NO_MESSAGE)
+    request = {"id": f"bgtasks-{row.pk}", "task": row.name, "args": (), "kwargs": {}}
+    request |= {**envelope.as_request(), "hostname": attempts.HOSTNAME}
+    with suppress(KombuError, Undecodable):
+        request |= envelope.open(row.payload, prepare_accept_content(app.conf.accept_content))
+    context, error = Context(request), as_exception(row)
+    if task is None:
+        mark = app.backend.mark_as_failure
+        if row.status == Status.CANCELLED:
+            mark, error = app.backend.mark_as_revoked, error.args[0]
+        mark(context.id, error, request=context)
+    elif row.status == Status.CANCELLED:
+        [reason] = error.args
+        # From here on its row says so, and someone may retry that.
+        records.unrevoke(context.id)
+        stores = requests.build(task, request).store_errors
+        task.backend.mark_as_revoked(context.id, reason, request=context, store_result=stores)
+        how = {"terminated": reason == "terminated", "expired": reason == "expired", "signum": None}
+        signals.task_revoked.send(sender=task, request=context, **how)
+    elif row.error_type == aborts.TIMEOUT:
+        again = requests.build(task, request, on_reject=lambda *args: args[-1] and row.retry())
+        again.on_timeout(soft=False, timeout=_time_limit(row))
+    else:
+        try:
+            raise error
+        except Exception:
+            requests.build(task, request).on_failure(ExceptionInfo())

@@ -1,0 +1,203 @@
+"""Runs one attempt at a Celery task through Celery's tracer, and tells the queue how it ended."""
+
+import socket
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+from uuid import uuid4
+
+import celery
+from celery import exceptions, signals, states
+from celery.app import trace
+from celery.app.task import Context
+from django.db import Error
+from kombu.exceptions import KombuError
+from kombu.serialization import prepare_accept_content
+from msgspec.structs import replace
+
+from django_bgtasks.celery import apps, control, messages, requests, soft_limits
+from django_bgtasks.celery.messages import Envelope, Request
+from django_bgtasks.celery.sending import Sending
+from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.exceptions import Fail, Retry, Snooze, TaskCancelled
+from django_bgtasks.models import Task
+from django_bgtasks.store import actions
+from django_bgtasks.store.attempt import Attempt, Problem, current_attempt
+from django_bgtasks.store.calls import Call, StoredOptions
+from django_bgtasks.store.celery import records, rows
+from django_bgtasks.task.definition import Definition
+
+# The result in the row of a task that raised `Ignore`, as one that is replaced does.
+IGNORED = "celery.exceptions.Ignore"
+REVOKED = "The task was revoked before it began."
+HOSTNAME = control.node_name(socket.gethostname())
+_UNSET = object()
+
+
+class Run:
+    """Holds what the transport and the result back end note while one attempt runs."""
+
+    # As an `Announcer`, it keeps the worker from reporting a failure that Celery has reported.
+    may_query = logs_failure = True
+
+    def __init__(self, request: Request, *, has_own_row: bool) -> None:
+        self.request = request
+        self.celery_id: str = request["id"]
+        # Whether its result may be left to its row. It is not once it has stored another state.
+        self.has_own_row = has_own_row
+        self.has_returned = self.is_retrying = False
+        self.result: object = _UNSET
+        # The messages that carry the task on. They are sent once its body has ended.
+        self.successors: list[Sending] = []
+
+    def succeeded(self, value: object) -> None:
+        pass
+
+    def failed(self, error: BaseException, problem: Problem) -> None:
+        pass
+
+    def is_carried_on_by(self, message: Sending) -> bool:
+        """Return whether the message is a retry, or replaces the task from inside a transaction."""
+        headers, own = message.envelope.headers, self.request
+        if headers.get("replaced_task_nesting", 0) > own["replaced_task_nesting"]:
+            return bool(queue_connection().in_atomic_block)
+        return message.ref == self.celery_id and headers.get("retries", 0) > own["retries"]
+
+
+def current() -> Run | None:
+    attempt = current_attempt.get()
+    return attempt.announcer if attempt and isinstance(attempt.announcer, Run) else None
+
+
+def send(message: Sending) -> None:
+    """Enqueue a message, unless `Retry` or `Ignore` is about to roll back the open transaction."""
+    if (run := current()) is not None and run.is_carried_on_by(message):
+        run.successors.append(message)
+    else:
+        message.enqueue()
+
+
+class Revocations:
+    """Knows the ids that were revoked before their task began. It reads them once for a claim."""
+
+    def __init__(self) -> None:
+        self._known: tuple[int | None, set[str]] = None, set()
+
+    def check(self, attempt: Attempt, celery_id: str) -> None:
+        token, digests = self._known
+        if token != attempt.claim.token:
+            try:
+                digests = records.revoked_digests()
+            except Error:
+                # The task has not begun, so it can wait for the database.
+                raise Snooze(1) from None
+            self._known = attempt.claim.token, digests
+        if digests and records.digest(celery_id) in digests:
+            actions.cancel(Task.rows.filter(pk=attempt.id))
+            raise TaskCancelled(REVOKED)
+
+
+_revocations = Revocations()
+
+
+class Caller:
+    """Calls one Celery task for the attempts of a worker."""
+
+    def __init__(self, task: celery.Task, definition: Definition) -> None:
+        self._task, self._definition = task, definition
+        self._accept = prepare_accept_content(task.app.conf.accept_content)
+        self._soft_limit = task.soft_time_limit or task.app.conf.task_soft_time_limit
+
+    @cached_property
+    def _trace(self) -> Callable[..., Any]:
+        """The tracer. It is built late, as Sentry may patch Celery when the process starts."""
+        task, app = self._task, self._task.app
+        trace.setup_worker_optimizations(apps.main(), HOSTNAME)
+        return trace.build_tracer(task.name, task, app.loader, HOSTNAME, app=app)  # type: ignore[no-any-return]
+
+    def call(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        if (attempt := current_attempt.get()) is None:
+            raise RuntimeError(f"Only a worker runs this. Call {self._task.name} itself instead.")
+        stored = attempt.stored
+        envelope = Envelope.decode(stored.message or messages.NO_MESSAGE)
+        if envelope.is_blind:
+            self._apply_own_options(attempt, stored, envelope)
+        request = self._open(attempt, envelope)
+        run = attempt.announcer = Run(request, has_own_row=bool(envelope.headers))
+        _revocations.check(attempt, run.celery_id)
+        if signals.task_received.receivers:
+            signals.task_received.send(sender=None, request=requests.build(self._task, request))
+        call = run.celery_id, request["args"], request["kwargs"], request
+        if soft_limit := request["timelimit"][1] or self._soft_limit:
+            with soft_limits.limit(soft_limit):
+                result, info, _, _ = self._trace(*call)
+        else:
+            result, info, _, _ = self._trace(*call)
+        if info is not None and info.state == states.RETRY and run.successors:
+            self._retry(attempt, run, info.retval)
+        for message in run.successors:
+            message.enqueue()
+        if info is not None:
+            return self._end_early(run, info, result)
+        if run.result is not _UNSET:
+            return run.result
+        is_ignored = request["ignore_result"] or self._task.ignore_result
+        return None if result is None or is_ignored else messages.shown(result)
+
+    def _open(self, attempt: Attempt, envelope: Envelope) -> Request:
+        try:
+            request = envelope.open(attempt.payload, self._accept)
+        except KombuError as error:
+            # Celery's tracer will never see it, so its result is stored here.
+            context = Context(envelope.as_request())
+            self._task.backend.mark_as_failure(context.id, error, request=context)
+            raise
+        if not envelope.headers:
+            request["id"] = request["root_id"] = request["correlation_id"] = str(uuid4())
+            request["task"] = attempt.name
+            request["delivery_info"]["routing_key"] = attempt.claim.queue_name
+        request["hostname"], request["is_eager"] = HOSTNAME, False
+        request["delivery_info"]["redelivered"] = attempt.number > attempt.failures + 1
+        return request
+
+    def _apply_own_options(
+        self, attempt: Attempt, stored: StoredOptions, envelope: Envelope
+    ) -> None:
+        """Give the row the `acks_late` and the `rate_limit` that its sender could not know of."""
+        definition, task = self._definition, self._task
+        if not (task.acks_late or definition.is_rated):
+            return
+        row = Task.rows.get(pk=attempt.id)
+        envelope.is_blind = False
+        stored = replace(stored, fail_on_crash=not task.acks_late, message=envelope.encode())
+        options = definition.enqueue_options(
+            {"queue_name": row.queue_name, "priority": row.priority, "expires": row.expires_at}
+        )
+        rows.rewrite(attempt, Call(replace(options, stored=stored, ref=row.ref), attempt.payload))
+        if definition.is_rated:
+            raise Snooze(0)
+
+    def _retry(self, attempt: Attempt, run: Run, reason: exceptions.Retry) -> NoReturn:
+        """Make the task's own row its retry, so that it keeps its history."""
+        *others, retry = run.successors
+        for message in others:
+            message.enqueue()
+        rows.rewrite(attempt, retry.as_call())
+        run.is_retrying = True
+        delay = retry.run_after.timestamp() - time.time() if retry.run_after else 0
+        raise Retry(max(delay, 0)) from reason.exc
+
+    def _end_early(self, run: Run, info: trace.TraceInfo, details: object) -> object:
+        """Return or raise what the queue should make of a task that raised."""
+        error = info.retval
+        if info.state in (states.IGNORED, states.RETRY):
+            return IGNORED
+        if info.state == states.REJECTED:
+            # Without `acks_late` the message is acknowledged by now, and cannot go back.
+            if error.requeue and self._task.acks_late:
+                raise Snooze(0)
+            requests.build(self._task, run.request).on_failure(details, return_ok=True)
+        if isinstance(error, Snooze):
+            raise Fail("A Celery task cannot snooze. Call self.retry() instead.") from error
+        raise error

@@ -1,0 +1,1 @@
+"""Stores what Celery's tasks need besides an ordinary row. Nothing here imports Celery."""
