@@ -219,7 +219,7 @@ def _open_holders(calls: list[Call], now: datetime, topics: set[str]) -> list[Co
     }
     if not closed:
         return holders
-    _update_all(dict.fromkeys(closed, {"unique_key": None}))
+    _update_all({task_id: {"unique_key": None} for task_id in closed})
     _insert_missing(list(closed.values()), now, topics)
     return _read_holders(calls)
 
