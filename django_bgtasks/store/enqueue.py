@@ -15,7 +15,7 @@ from django_bgtasks.db.transactions import locking, transactional, write_transac
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
 from django_bgtasks.store import inserts
-from django_bgtasks.store.blocking import limits, unique
+from django_bgtasks.store.blocking import limits, turns, unique
 from django_bgtasks.store.calls import Call
 
 _DEPENDENCIES_AT_ONCE = 5000
@@ -27,7 +27,7 @@ def enqueue(call: Call) -> Task:
     If a task with the same unique key is still waiting, merge the call into that one instead.
     """
     options = call.options
-    if options.depends_on or options.is_limited:
+    if options.depends_on or options.is_limited or options.is_fair:
         return _enqueue_blocked(call)
     return _enqueue_directly(call) or _enqueue_as_batch(call)
 
@@ -119,26 +119,28 @@ def _insert_all(calls: Iterable[Call]) -> list[int]:
                 unique_calls[len(ids)] = call
             ids.append(next(plain_ids) if call.unique_key is None else 0)
     if unique_calls:
-        limits.declare(unique_calls.values())
         id_of_key = unique.insert_or_find(list(unique_calls.values()), now, topics)
         for position, call in unique_calls.items():
             ids[position] = id_of_key[call.unique_key]
+        _add_blockers(unique_calls.values(), [ids[position] for position in unique_calls])
     notify.wake(topics)
     if ids and signals.task_enqueued.receivers:
         _send_signal(list(ids))
     return ids
 
 
-def _add_blockers(calls: list[Call], ids: Sequence[int]) -> None:
-    """Record the limits and the dependencies that the new tasks wait for, if there are any."""
+def _add_blockers(calls: Collection[Call], ids: Sequence[int]) -> None:
+    """Record the limits, turns and dependencies that the new tasks wait for, if there are any."""
     distinct = {call.options for call in calls}
     if any(options.is_limited for options in distinct):
         limits.declare(calls)
+    if any(options.is_fair for options in distinct):
+        turns.enter([pk for call, pk in zip(calls, ids, strict=True) if call.options.is_fair])
     if any(options.depends_on for options in distinct):
         _add_dependencies(calls, ids)
 
 
-def _add_dependencies(calls: list[Call], ids: Sequence[int]) -> None:
+def _add_dependencies(calls: Iterable[Call], ids: Sequence[int]) -> None:
     """Insert dependencies as "unchecked", since a parent may end before this commits."""
     edges = [
         (task_id, parent_id)

@@ -17,7 +17,7 @@ from django_bgtasks.db.dialect import BulkInsert, Dialect
 from django_bgtasks.db.travel import moved_time
 from django_bgtasks.models import Task
 from django_bgtasks.store import next_status
-from django_bgtasks.store.blocking import limits
+from django_bgtasks.store.blocking import limits, turns
 from django_bgtasks.store.calls import Call, EnqueueOptions
 
 # An aware datetime, or seconds from now on the database's clock.
@@ -44,7 +44,7 @@ class RowTemplate:
         self.all_columns: dict[str, object] = {
             "keep": max(options.keep, SHORTEST_KEEP),
             "priority": options.priority,
-            "claim_order": -options.priority,
+            "claim_order": turns.claim_order(options.priority, is_fair=options.is_fair),
             "never_prefetch": options.rate is not None or options.stored.fail_on_crash,
             "status": status.value,
             "waiting_for": waiting_for and waiting_for.value,
@@ -96,6 +96,7 @@ def keys_of(call: Call) -> dict[str, str | None]:
     return {
         "unique_key": call.unique_key,
         "limit_key": limits.key_of(call) if call.options.is_limited else None,
+        "fair_key": turns.key_of(call),
     }
 
 
@@ -249,10 +250,11 @@ def insert_chunk(
             shared[name] = values.pop()
         else:
             varying[name] = [rows[call.options].get(name, default) for call in calls]
-    if skips_duplicates or any(options.is_limited for options in templates):
+    if skips_duplicates or any(options.is_limited or options.is_fair for options in templates):
         keys = list(map(keys_of, calls))
         for name in keys[0]:
-            if any(column := [row[name] for row in keys]):
+            column = [row[name] for row in keys]
+            if column.count(None) < len(column):
                 varying[name] = column
     topics.update(*(template.topics() for template in templates.values()))
     with db.cursor() as cursor:

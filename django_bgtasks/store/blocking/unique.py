@@ -33,7 +33,7 @@ from django_bgtasks.db.transactions import for_update
 from django_bgtasks.models import Task
 from django_bgtasks.status import Status
 from django_bgtasks.store import inserts
-from django_bgtasks.store.blocking import limits
+from django_bgtasks.store.blocking import limits, turns
 from django_bgtasks.store.calls import Call
 
 # Values of a task, by column. Times are aware.
@@ -107,17 +107,19 @@ def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[s
     # Two callers that locked the same keys in opposite orders would deadlock.
     in_order = (by_key[key].call for key in sorted(by_key, key=str))
     for chunk in chain.from_iterable(map(batches, inserts.Chunks(in_order))):
-        changes_by_id, left_limits = {}, {}
+        changes_by_id, put_back = {}, []
         for holder in _open_holders(chunk, now, topics):
             equal = by_key[holder["unique_key"]]
             id_of_key[holder["unique_key"]] = holder["id"]
             changes = changes_by_id[holder["id"]] = _changes(holder, equal)
             if _is_due_sooner(holder, changes):
                 topics.add(notify.HOUSEKEEPING)
-            if holder["limit_key"] and changes.get("status", holder["status"]) != holder["status"]:
-                left_limits[holder["limit_key"]] = equal.call.options.name
+            if equal.call.options.is_debounced and holder["status"] != Status.SCHEDULED:
+                put_back.append((holder["id"], holder["limit_key"], equal.call.options.name))
         _update_all(changes_by_id)
-        limits.request_admission(left_limits)
+        # A task that was due gives up its turn and its slot.
+        turns.leave([task_id for task_id, _, _ in put_back])
+        limits.request_admission({key: name for _, key, name in put_back if key})
     return id_of_key
 
 
