@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from django.apps import AppConfig
+from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _
 
 from django_bgtasks import celery, registry
@@ -28,5 +29,12 @@ class BgtasksConfig(AppConfig):
         sqlite_modes.install()
         celery.install_if_used()
         registry.finders.add(celery.find_tasks)
+        post_migrate.connect(_install_routines, sender=self)
         # Importing it lets `enqueue` run tasks, for BGTASKS["EAGER"].
         import_module("django_bgtasks.testing")
+
+
+def _install_routines(using: str, **kwargs: object) -> None:
+    from django_bgtasks.store import claim  # It needs the models to be loaded.
+
+    claim.install_routines(using)
