@@ -52,7 +52,8 @@ _FINISH = """
 _NO_TOKEN = -1
 # SKIP LOCKED would write each row once more. Locked rows are rare, so the statement gives up
 # instead. The wait must outlast another worker's claim, which can lock a row that it does not take.
-_GIVE_UP_SOON = {"lock_timeout": "20ms"}
+# That claim is likely to be as large as this batch, and on a busy server takes as long.
+_LEAST_WAIT_MS, _MOST_WAIT_MS, _WAIT_MS_PER_ROW = 20, 250, 0.5
 
 
 class ClaimSQL(NamedTuple):
@@ -125,8 +126,10 @@ def finish(
         result = "%(results)s::jsonb ->> id::text"
         params["results"] = msgspec.json.encode(results).decode()
     sql = _FINISH.format(assignments=assignments, ids=ids_sql, where=where, result=result)
+    patience = min(_LEAST_WAIT_MS + _WAIT_MS_PER_ROW * len(tokens), _MOST_WAIT_MS)
+    tuning = None if wait else {"lock_timeout": round(patience)}
     try:
-        rows = fetch_by_index(sql, params, None if wait else _GIVE_UP_SOON, ends_transaction=wait)
+        rows = fetch_by_index(sql, params, tuning, ends_transaction=wait)
     except OperationalError as error:
         if wait or not errors.is_lock_timeout(error):
             raise
