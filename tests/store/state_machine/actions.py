@@ -44,6 +44,7 @@ class Actions(Mirror):
         function = getattr(functions, task.kind).using(
             queue_name=task.queue_name,
             priority=task.priority,
+            fair_key=task.fair_key,
             unique=task.is_unique,
             run_after=None if task.is_due else LONG,
             expires=2 * LONG if task.can_expire else None,
@@ -73,16 +74,21 @@ class Actions(Mirror):
         self.model.paused.discard(queue_name)
 
     def claim(self, worker_id, queue_name, limit, prefetch=False):
-        line = [] if worker_id in self.silent else self.model.line(queue_name)[:limit]
+        line = [] if worker_id in self.silent else self.model.line(queue_name)
         choose = None if prefetch else list
         request = claim.Request(
             queue_name=queue_name, limit=limit, worker_id=worker_id, choose=choose
         )
         attempts = claim.claim(request).attempts
-        taken, left = line[: len(attempts)], line[len(attempts) :]
-        assert [attempt.id for attempt in attempts] == [task.id for task in taken]
+        taken = [self.model.tasks[attempt.id] for attempt in attempts]
+        left = self._check_order(line, taken)
         assert not (prefetch and any(task.needs_care for task in taken))
-        assert not left or (prefetch and (left[0].needs_care or left[0].has_ever_crashed))
+        if left and len(taken) != limit:
+            heads = [task for task in left if not any(t.goes_before(task) for t in left)]
+            is_held = any(task.needs_care or task.has_ever_crashed for task in heads)
+            # A batch statement also stops when it first meets a fair task.
+            assert prefetch
+            assert is_held or (not taken and any(task.fair_key for task in left))
         for task, attempt in zip(taken, attempts, strict=True):
             self.model.claim(task, attempt.claim.token, worker_id)
             assert (attempt.number, attempt.failures) == (task.attempts, task.failures)
@@ -101,6 +107,8 @@ class Actions(Mirror):
                 assert attempt not in report.lost
                 task.progress = attempt.progress[0] if attempt.progress else task.progress
                 self.model.end_attempt(task, attempt.outcome)
+        # A success may hand its slot on.
+        self.follow("record")
         # A repeat of a recorded success is no loss: the reply to the first may have gone missing.
         # But an atomic task, which waits, would commit its work a second time.
         repeats = set() if wait else {task.id for task in self.model.having("succeeded")}
@@ -161,6 +169,17 @@ class Actions(Mirror):
         for task in tasks:
             self.backdate(task, "prune_at")
             task.is_old = True
+
+    def _check_order(self, line, taken):
+        """Return the rest of the line. No key may go twice while another waits for its turn."""
+        left = list(line)
+        for count, task in enumerate(taken):
+            left.remove(task)
+            assert not any(other.goes_before(task) for other in left)
+            keys = [t.fair_key for t in taken[:count] if t.priority == task.priority]
+            waiting = {t.fair_key for t in left if t.priority == task.priority}
+            assert all(keys.count(task.fair_key) <= keys.count(key) for key in waiting)
+        return left
 
     def _start_worker(self):
         details = {"hostname": "test", "pid": 1, "queues": None, "threads": 1, "async_tasks": 1}

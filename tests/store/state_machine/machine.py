@@ -84,7 +84,7 @@ class Machine(RuleBasedStateMachine):
 
     @move(10)
     def enqueue(self):
-        kind = self.chance.choice(["plain", "hooked", "limited", "limited", "fragile"])
+        kind = self.chance.choice(["plain", "hooked", "limited", "sharing", "fragile"])
         hopeful = self.model.having("ready", "running", "limit", "succeeded")
         parents = self.some(self.model.tasks.values() if self.one_in(3) else hopeful)
         parents = parents[:2] if self.one_in(2) else []
@@ -93,6 +93,7 @@ class Machine(RuleBasedStateMachine):
                 id=None,
                 kind=kind,
                 key=int(self.one_in(5)),
+                fair_key=self.chance.choice([None, None, None, "a", "a", "b"]),
                 queue_name=QUEUES[self.one_in(5)],
                 priority=int(self.one_in(4)),
                 parents=list(parents),

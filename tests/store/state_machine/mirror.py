@@ -50,6 +50,8 @@ class Mirror:
         self._adopt_alerts(stored)
         assert stored == {task.id: as_row(task) for task in self.model.tasks.values()}
         assert all(self.model.slots_taken(key) <= CONCURRENCY for key in (0, 1))
+        in_turns = {task.id for task in self.model.having("ready", "limit") if task.fair_key}
+        assert {task_id for (task_id,) in fetch("SELECT id FROM bgtasks_turn")} == in_turns
 
     def do_chore(self, name):
         """Run one batch of housekeeping."""

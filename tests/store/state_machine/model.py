@@ -30,6 +30,7 @@ class Task:
     id: int
     kind: str
     key: int = 0
+    fair_key: str | None = None
     queue_name: str = "default"
     priority: int = 0
     parents: list["Task"] = field(default_factory=list)
@@ -66,11 +67,21 @@ class Task:
         """Where it goes once it waits for no other task."""
         if not self.is_due:
             return "scheduled"
-        return "limit" if self.kind == "limited" else "ready"
+        return "limit" if self.is_limited else "ready"
+
+    @property
+    def is_limited(self):
+        """The two kinds share one limit."""
+        return self.kind in ("limited", "sharing")
 
     @property
     def needs_care(self):
-        return self.kind in ("limited", "fragile") or self.crashes > 0
+        return self.kind == "fragile" or self.crashes > 0
+
+    def goes_before(self, other):
+        """Within a priority, only the tasks of one fair key have an order."""
+        is_ordered = self.priority != other.priority or self.fair_key == other.fair_key
+        return is_ordered and self.place < other.place
 
 
 class Model:
@@ -112,7 +123,7 @@ class Model:
             self.alerts_owed.append(task)
 
     def line(self, queue_name):
-        """The tasks that a claim gets, in order."""
+        """The tasks that a claim can get, in order but for the turns of fair keys."""
         ready = [task for task in self.having("ready") if task.queue_name == queue_name]
         return [] if queue_name in self.paused else sorted(ready, key=lambda task: task.place)
 
@@ -190,7 +201,7 @@ class Model:
 
     def pause(self, queue_name):
         for task in self.line(queue_name):
-            if task.kind == "limited":
+            if task.is_limited:
                 self.move(task, "limit")
         self.paused.add(queue_name)
 
@@ -215,7 +226,7 @@ class Model:
 
     def slots_taken(self, key):
         admitted = self.having("ready", "running")
-        return sum(task.kind == "limited" and task.key == key for task in admitted)
+        return sum(task.is_limited and task.key == key for task in admitted)
 
     def _is_met(self, task, parent):
         has_ended = parent.state in ENDED or parent.is_deleted
@@ -223,8 +234,9 @@ class Model:
 
     def _is_next_for_a_slot(self, task):
         held = [t for t in self.having("limit") if t.key == task.key]
-        line = sorted((t for t in held if t.queue_name not in self.paused), key=lambda t: t.place)
-        return task in line[: max(0, CONCURRENCY - self.slots_taken(task.key))]
+        line = [t for t in held if t.queue_name not in self.paused]
+        ahead = sum(t.goes_before(task) for t in line)
+        return task in line and ahead < CONCURRENCY - self.slots_taken(task.key)
 
     def _cancel_dependants(self, parents):
         for parent in parents:

@@ -18,8 +18,13 @@ def hooked(key):
     pass
 
 
-@background_task(concurrency=2, limit_key="{key}")
+@background_task(concurrency=2, limit_key="{key}", limit_name="machine")
 def limited(key):
+    pass
+
+
+@background_task(concurrency=2, limit_key="{key}", limit_name="machine")
+def sharing(key):
     pass
 
 
