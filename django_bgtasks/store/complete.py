@@ -79,6 +79,11 @@ def record(attempts: Sequence[Attempt], *, wait: bool = False) -> Report:
     return Report(locked, lost, list(failures.values()))
 
 
+def may_free_slots(attempts: Sequence[Attempt]) -> bool:
+    """Return whether other tasks are likely to wait, at a limit, for these to be recorded."""
+    return bool(_limited_names) and any(attempt.name in _limited_names for attempt in attempts)
+
+
 def check_writable() -> None:
     """Raise if the database accepts no writes at all. This changes nothing."""
     transitions.update([0], claim=None)
