@@ -33,8 +33,7 @@ _FINISH = """
                     ORDER BY claim_order, id LIMIT slots
                 ) AS heir
                 WHERE (
-                    SELECT count(*) FROM bgtasks_task
-                    WHERE limit_key = key AND status IN ('ready', 'running') AND finished_at IS NULL
+                    SELECT count(*) FROM bgtasks_task WHERE limit_key = key AND {has_slot}
                 ) <= (
                     SELECT concurrency FROM bgtasks_limit
                     WHERE name = freed.name AND rate_starts IS NULL
@@ -63,6 +62,7 @@ class Rules(NamedTuple):
     succeeded: str
     admitted: str
     is_blocked: str
+    has_slot: str
     # Which blocked tasks may be given a slot because they come first.
     may_inherit: str
     now: str

@@ -167,6 +167,7 @@ def succeed_and_hand_on(tokens: Mapping[int, int], results: Mapping[int, str]) -
         succeeded=_success_sql(),
         admitted=_admitted_sql(),
         is_blocked=limits.IS_BLOCKED,
+        has_slot=limits.HAS_SLOT,
         may_inherit=f"claim_order > {turns.FAIR_BELOW}",
         now=queue_dialect().now_sql(),
     )

@@ -16,7 +16,7 @@ from django_bgtasks.models import Limit
 from django_bgtasks.scheduling.durations import Rate
 from django_bgtasks.store import transitions
 from django_bgtasks.store.blocking import limits, turns
-from django_bgtasks.store.blocking.limits import IS_BLOCKED, Allowance, key_column
+from django_bgtasks.store.blocking.limits import HAS_SLOT, IS_BLOCKED, Allowance, key_column
 
 # Seconds until the next try at a task that another transaction has locked.
 _LOCKED_DELAY = 0.25
@@ -188,9 +188,7 @@ def _count_slots(keys: list[str]) -> Counter[tuple[str, str]]:
     """Count the ready and the running tasks, by key and status."""
     sql = f"""
         SELECT limit_key, status, COUNT(*) FROM {tasks_by("bgtasks_limited")}
-        WHERE limit_key IN ({marks(keys)}) AND status IN ('ready', 'running')
-          AND finished_at IS NULL
-        GROUP BY limit_key, status"""
+        WHERE limit_key IN ({marks(keys)}) AND {HAS_SLOT} GROUP BY limit_key, status"""
     return Counter({(key, status): count for key, status, count in fetch(sql, keys)})
 
 

@@ -24,6 +24,8 @@ from django_bgtasks.store.attempt import storable
 from django_bgtasks.store.calls import Call, EnqueueOptions
 
 IS_BLOCKED = "status = 'waiting' AND waiting_for = 'limit' AND finished_at IS NULL"
+# No other status sorts between these. Given IN, PostgreSQL may read all of a key's blocked tasks.
+HAS_SLOT = "status BETWEEN 'ready' AND 'running' AND finished_at IS NULL"
 
 
 class Allowance(NamedTuple):
