@@ -55,17 +55,18 @@ class Report(NamedTuple):
     new_failures: list[Failure]
 
 
-def record(attempts: Sequence[Attempt], *, wait: bool = False) -> Report:
+def record(attempts: Sequence[Attempt], *, wait: bool = False, has_room: bool = False) -> Report:
     """Write each attempt's outcome. Unless told to `wait`, skip the rows that are locked.
 
     If this raises, call it again. An outcome that was stored after all is reported as written.
+    With `has_room`, this process can begin as many tasks again at once, so others need no waking.
     """
     failures: dict[Attempt, Failure] = {}
     if wait:
         # Nothing was skipped. Reading the rows again could give the caller's old snapshot.
         return Report([], _write(attempts, failures, wait), list(failures.values()))
     try:
-        locked, lost = _locked_and_lost(_write(attempts, failures, wait), failures)
+        locked, lost = _locked_and_lost(_write(attempts, failures, wait, has_room), failures)
     except Exception:
         for attempt in attempts:
             _in_doubt[attempt] = failures.get(attempt) or _in_doubt.get(attempt)
@@ -147,7 +148,10 @@ def _apply(group: list[tuple[LockedTask, Outcome]], verdict: Verdict, status: St
 
 
 def _write(
-    attempts: Sequence[Attempt], failures: dict[Attempt, Failure], wait: bool
+    attempts: Sequence[Attempt],
+    failures: dict[Attempt, Failure],
+    wait: bool,
+    has_room: bool = False,
 ) -> list[Attempt]:
     """Write the outcomes, adding to `failures`. Return the attempts that were not written."""
     unwritten: list[Attempt] = []
@@ -164,7 +168,9 @@ def _write(
         if _limited_names and not wait:
             limited = [attempt for attempt in fresh if attempt.name in _limited_names]
             fresh = [attempt for attempt in fresh if attempt.name not in _limited_names]
-            limited = _write_plain_successes(limited, transitions.succeed_and_hand_on)
+            queues = {attempt.claim.queue_name for attempt in limited} if has_room else ()
+            hand_on = partial(transitions.succeed_and_hand_on, own_queues=queues)
+            limited = _write_plain_successes(limited, hand_on)
         fresh = _write_plain_successes(fresh, partial(transitions.succeed_in_bulk, wait=wait))
         attempts = [*fresh, *limited, *again]
     for batch in batches(attempts):

@@ -6,6 +6,7 @@ Call these inside a transaction, with tasks that `lock` returned in it.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from itertools import product
 from typing import NamedTuple
 
 from django.db.models import CharField, TextField
@@ -158,10 +159,13 @@ def succeed_in_bulk(
     return ids
 
 
-def succeed_and_hand_on(tokens: Mapping[int, int], results: Mapping[int, str]) -> list[int]:
+def succeed_and_hand_on(
+    tokens: Mapping[int, int], results: Mapping[int, str], *, own_queues: Collection[str]
+) -> list[int]:
     """Like `succeed_in_bulk`, for limited tasks. Each gives its slot to the next of its key.
 
-    It needs batch statements, and no transaction.
+    It needs batch statements, and no transaction. Only this process is told of the tasks that
+    become ready in `own_queues`.
     """
     rules = postgres_slots.Rules(
         succeeded=_success_sql(),
@@ -172,7 +176,9 @@ def succeed_and_hand_on(tokens: Mapping[int, int], results: Mapping[int, str]) -
         now=queue_dialect().now_sql(),
     )
     ids, topics = postgres_slots.finish(rules, tokens, results)
-    notify.wake(topics)
+    for topic, listener in product(set(topics).intersection(own_queues), notify.local_listeners):
+        listener(topic)
+    notify.wake(set(topics).difference(own_queues))
     return ids
 
 

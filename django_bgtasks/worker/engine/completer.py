@@ -77,7 +77,9 @@ class Completer(DatabaseLoop):
             held.put_back(self._postponed)
             self._postponed = []
         if attempts := held.take_ended():
-            least = _WRITE_EVERY_IF_LIMITED if complete.may_free_slots(attempts) else self._write_every
+            least = (
+                _WRITE_EVERY_IF_LIMITED if complete.may_free_slots(attempts) else self._write_every
+            )
             pause = max(least, held.window.write_pause(len(held.unfinished)))
             self._write_at = monotonic() + pause
             self._write(attempts)
@@ -101,11 +103,14 @@ class Completer(DatabaseLoop):
     def _write(self, attempts: list[Attempt]) -> None:
         """Write `attempts`, or put them back and raise. A refused batch is halved until it fits."""
         parts = [attempts]
+        threads = self._held.window.threads - len(self._held.unfinished)
+        has_room = self._lifecycle.is_claiming and len(attempts) <= threads
         try:
             while parts:
                 part = parts[-1]
                 try:
-                    report = complete.record([each for each in part if not each.is_recorded])
+                    unrecorded = [each for each in part if not each.is_recorded]
+                    report = complete.record(unrecorded, has_room=has_room)
                 except Exception as error:
                     self.disconnect()
                     # This raises if the fault is the database's, not the rows'.
