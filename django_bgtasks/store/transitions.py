@@ -24,6 +24,7 @@ from django_bgtasks.store import enqueue, next_status
 from django_bgtasks.store.attempt import Problem
 from django_bgtasks.store.blocking import limits, rechecks, turns
 from django_bgtasks.store.calls import Call, EnqueueOptions, StoredOptions
+from django_bgtasks.store.celery import aborts
 
 # The tasks for whose success `end` would do no more than set the columns.
 _NOTHING_FOLLOWS = "NOT has_dependants AND limit_key IS NULL"
@@ -136,7 +137,10 @@ def end(tasks: Collection[LockedTask], status: Status, **changes: object) -> Non
     _request_admission(tasks)
     rechecks.request([task.id for task in tasks if task.has_dependants])
     # Cancelling a failed task does not end it a second time.
-    _enqueue_hooks([task for task in tasks if task.terms and task.status not in ENDED], status)
+    with_options = [task for task in tasks if task.terms and task.status not in ENDED]
+    _enqueue_hooks(with_options, status)
+    if status != Status.SUCCEEDED:
+        aborts.report([task.id for task in with_options if task.options.message is not None])
 
 
 def succeed_in_bulk(
