@@ -81,4 +81,5 @@ def test_a_retry_keeps_its_cause(kind, caplog):
     [record] = [each for each in caplog.records if each.levelname == "WARNING"]
     assert "ConnectionError: The bank is down." in record.getMessage()
     assert isinstance(record.exc_info[1].__cause__, ConnectionError)
-    assert "ConnectionError: The bank is down." in fresh(task).error.message
+    assert str(fresh(task).error) == "ConnectionError: The bank is down."
+    assert "The task asked to be retried." in task.error.traceback

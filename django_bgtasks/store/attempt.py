@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 
-from django_bgtasks.exceptions import Interruption, Retry, Suspended
+from django_bgtasks.exceptions import Fail, Interruption, Retry, Suspended
 from django_bgtasks.store.calls import NO_STORED_OPTIONS, StoredOptions
 
 LONGEST_MESSAGE = 2_000
@@ -45,8 +45,12 @@ class Problem(msgspec.Struct, frozen=True):
         # This copes with an exception whose own `__str__` raises.
         summary = traceback.TracebackException.from_exception(error)
         kind, message = type(error), str(summary)
-        if isinstance(error, Retry) and summary.__cause__ is not None:
-            message += f" Cause: {''.join(summary.__cause__.format_exception_only()).strip()}"
+        # A `Retry`, or a `Fail` without a message, only passes on the error that led to it.
+        if isinstance(error, Retry) or (kind is Fail and not error.args):
+            if summary.__cause__ is not None:
+                kind, message = type(error.__cause__), str(summary.__cause__)
+            elif summary.__context__ is not None and not error.__suppress_context__:
+                kind, message = type(error.__context__), str(summary.__context__)
         is_familiar = kind.__module__ in ("builtins", "django_bgtasks.exceptions")
         return cls(
             storable(("" if is_familiar else f"{kind.__module__}.") + kind.__qualname__, 190)[:200],

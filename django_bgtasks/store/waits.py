@@ -149,13 +149,13 @@ def _take_message(task_id: int, name: str) -> str | None:
 
 def suspend(wait_ids: Mapping[LockedTask, int | None], **changes: object) -> None:
     """Suspend tasks whose attempts ended at these waits, unless a wait has ended meanwhile."""
-    kinds = dict(
-        fetch(f"""
-            SELECT id, kind FROM bgtasks_wait AS w
-            WHERE id IN ({id_list(filter(None, wait_ids.values()))}) AND NOT is_over AND (kind = 'sleep' OR (
+    sql = f"""
+        SELECT id, kind FROM bgtasks_wait AS w
+        WHERE id IN ({id_list(filter(None, wait_ids.values()))}) AND NOT is_over
+            AND (kind = 'sleep' OR (
                 SELECT 1 FROM bgtasks_message WHERE task_id = w.task_id AND name = w.name LIMIT 1
-            ) IS NULL)""")
-    )
+            ) IS NULL)"""
+    kinds = dict(fetch(sql))
     groups = defaultdict(list)
     for task, wait_id in wait_ids.items():
         groups[kinds.get(wait_id)].append(task)

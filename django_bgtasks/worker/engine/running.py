@@ -109,6 +109,9 @@ class RunningTasks:
         if slot.has_deadline:
             slot.has_deadline, slot.deadline.at = False, 0
         if attempt.context is not None or attempt.announcer is not None:
+            if attempt.begun_index is not None and attempt.outcome.verdict is Verdict.SUCCEEDED:
+                # So that a crash before it is recorded need not fail it.
+                self._begun_ids[attempt.begun_index] = -attempt.id
             # These refer back to the attempt, which would then wait for the garbage collector.
             attempt.context = attempt.announcer = attempt.before_end = attempt.suspension = None
         self._held.end(attempt)
