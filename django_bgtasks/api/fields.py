@@ -129,7 +129,7 @@ def marked_task(value: object, what: str) -> Definition:
 def option(value: object, name: str) -> object:
     """Read one option of `using()`."""
     # "{book.owner.email}" would copy data that the caller cannot see into a key.
-    if name in ("unique", "limit_key") and re.search(r"\{[^{}:]*\.", str(value)):
+    if name in ("unique", "limit_key", "fair_key") and re.search(r"\{[^{}:]*\.", str(value)):
         raise ValueError(f"{name} may name parameters, but not their attributes.")
     if name == "depends_on" and isinstance(value, dict):
         raise ValueError("depends_on must be a list of task ids.")

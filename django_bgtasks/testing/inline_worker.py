@@ -5,6 +5,7 @@ from asyncio import CancelledError
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 
 from asgiref.sync import async_to_sync
 from django.db.models import Q, QuerySet
@@ -50,7 +51,8 @@ def drain(
 ) -> int:
     """Run the tasks that are due, as `run_tasks()` describes."""
     registry.discover()
-    unfinished = _unfinished_in(queues)
+    # A pattern may match a queue that one of the tasks starts, so this is asked anew each time.
+    unfinished = partial(_unfinished_in, queues if queues is None else _served(queues))
     skipping.rewind_limits()
     # On the real clock, whether a declared schedule fires would depend on when the test runs.
     if moved_time() is not None:
@@ -59,7 +61,7 @@ def drain(
     due = _due_tasks(unfinished, HOUSEKEEPING_STEPS, SUSPENDED if delayed else None)
     # The claim knows whose turn it is in the queue.
     in_turns = ((None, queue_name) for _, queue_name in due)
-    return _run_all(in_turns, unfinished.count() + max_attempts, raise_failures)
+    return _run_all(in_turns, unfinished().count() + max_attempts, raise_failures)
 
 
 @savepoints.autocommit()
@@ -71,7 +73,7 @@ def drain_from(ids: list[int], max_attempts: int) -> None:
     # A task that enqueues itself would overflow the stack, so the outer call runs the new one.
     unfinished = unfinished.exclude(name__in=_running.names)
     # A value can be sent only once `enqueue()` has returned, so no wait for one times out.
-    due = _due_tasks(unfinished, _EAGER_STEPS, skipped=[WaitingFor.SLEEP])
+    due = _due_tasks(unfinished.all, _EAGER_STEPS, skipped=[WaitingFor.SLEEP])
     _run_all(due, len(ids) * _EAGER_ATTEMPTS + max_attempts, raise_failures=False)
 
 
@@ -101,18 +103,23 @@ def _run_all(due: Iterable[tuple[int | None, str]], allowed: int, raise_failures
     return attempts.total()
 
 
-def _unfinished_in(queues: str | Iterable[str] | None) -> QuerySet[Task]:
+def _served(queues: str | Iterable[str]) -> ServedQueues:
+    names = queues.split(",") if isinstance(queues, str) else queues
+    return ServedQueues({validators.queue_name(name, "queues"): 1 for name in names})
+
+
+def _unfinished_in(queues: ServedQueues | None) -> QuerySet[Task]:
     """Return the tasks that have not ended, in those of `queues` that are not paused."""
     paused = Queue.objects.filter(paused=True).values("name")
     tasks = Task.objects.filter(finished_at=None).exclude(queue_name__in=paused)
     if queues is None:
         return tasks
-    names = queues.split(",") if isinstance(queues, str) else queues
-    return tasks.filter(queue_name__in=[validators.queue_name(name, "queues") for name in names])
+    present = tasks.order_by().values_list("queue_name", flat=True).distinct()
+    return tasks.filter(queue_name__in=[name for name in present if name in queues])
 
 
 def _due_tasks(
-    unfinished: QuerySet[Task],
+    unfinished: Callable[[], QuerySet[Task]],
     steps: Mapping[str, Callable[[], int]],
     skipped: Collection[WaitingFor] | None,
 ) -> Iterator[tuple[int, str]]:
@@ -120,14 +127,14 @@ def _due_tasks(
 
     Unless `skipped` is None, skip delays, rates, and those kinds of wait.
     """
-    ready = unfinished.filter(status=Status.READY).order_by("-priority", "id")
     while True:
         due_in = next_due.read()._asdict()
         if sum(step() for name, step in steps.items() if due_in[name] <= 0):
             continue
+        ready = unfinished().filter(status=Status.READY).order_by("-priority", "id")
         if first := ready.values_list("id", "queue_name").first():
             yield first
-        elif skipped is None or not skipping.skip_next_wait(unfinished, skipped):
+        elif skipped is None or not skipping.skip_next_wait(unfinished(), skipped):
             return
 
 

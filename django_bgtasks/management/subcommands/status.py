@@ -68,7 +68,7 @@ def _worker_row(worker: WorkerState) -> dict[str, object]:
     status = health.worker_status(worker)
     return {
         "worker": worker.process,
-        "queues": ",".join(worker.process.queues or ["all"]),
+        "queues": str(worker.queues),
         ">threads": worker.process.threads,
         ">tasks": worker.held,
         ">heartbeat": formatting.relative(-worker.silent_for),

@@ -183,7 +183,9 @@ def _spends_no_retry(attempt: Attempt, error: BaseException) -> bool:
     if isinstance(error, Interruption):
         return not isinstance(error, TaskTimeout)
     # With on_crash="fail", a body that has begun runs again only by the task's own `retries`.
-    if isinstance(error, Fail | Retry) or attempt.stored.fail_on_crash:
+    # A Celery task, which has a message, follows Celery's own rules.
+    stored = attempt.stored
+    if isinstance(error, Fail | Retry) or stored.fail_on_crash or stored.message is not None:
         return False
     may_conflict = attempt.is_atomic and attempt.number - attempt.failures <= _FREE_CONFLICTS
     return any(
