@@ -10,7 +10,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework.fields import Field, SkipField, empty
 from rest_framework.serializers import Serializer, ValidationError
 
-from django_bgtasks import options, registry, validators
+from django_bgtasks import codec, options, registry, validators
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.presentation import arguments, filters
 from django_bgtasks.scheduling import timetable
@@ -147,11 +147,16 @@ def argument_texts(text: msgspec.Raw, name: str) -> object:
     return arguments.load(text, list[msgspec.Raw] if name == "args" else dict[str, msgspec.Raw])
 
 
+def storable(value: object, what: str) -> object:
+    codec.encode(value)
+    return value
+
+
 def task_status(value: object, what: str) -> str:
     try:
         [status] = filters.statuses(value if isinstance(value, str) else "", what)
     except ValueError:
-        raise ValueError('Send "cancelled" to cancel, or "ready" to retry.') from None
+        raise ValueError('Send "cancelled" to cancel, or "ready" to retry or wake.') from None
     return status
 
 

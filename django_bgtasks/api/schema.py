@@ -28,9 +28,14 @@ _ACTIONS = {
     "retrieve": ("get_{}", 200, [304, 404]),
     "update": ("replace_{}", 200, [404, 412, 413, 415]),
     "partial_update": ("change_{}", 200, [404, 409, 412, 413, 415]),
+    "messages": ("send_to_{}", 204, [404, 409, 413, 415]),
     "destroy": ("delete_{}", 204, [404, 409, 412]),
 }
-_SUMMARIES = {"create_task": "Enqueue a task", "change_task": "Cancel or retry"}
+_SUMMARIES = {
+    "create_task": "Enqueue a task",
+    "change_task": "Cancel, retry or wake",
+    "send_to_task": "Send a value",
+}
 _RESPONSES = [
     serializers.TaskSummary,
     serializers.TaskDetail,
@@ -88,6 +93,8 @@ class ResourceSchema(AutoSchema):
         condition = "If-None-Match" if self.method == "GET" else "If-Match"
         ids = {"type": "integer", "minimum": 1, "maximum": validators.LARGEST_ID}
         of_row = [OpenApiParameter("id", ids, "path"), OpenApiParameter(condition, str, "header")]
+        if self.view.action == "messages":
+            return of_row[:1]
         return [etag, *of_row] if self.view.detail else [etag]
 
     def get_response_serializers(self) -> Any:

@@ -25,6 +25,7 @@ from django_bgtasks.presentation import arguments, filters, masking, serializers
 from django_bgtasks.scheduling import timetable
 from django_bgtasks.status import ScheduleStatus
 from django_bgtasks.store import enqueue
+from django_bgtasks.store.checkpoints import value_name
 from django_bgtasks.store.reports import listing
 from django_bgtasks.task.definition import Definition
 
@@ -114,7 +115,19 @@ class TaskChangeSerializer(StrictSerializer):
 
     ignored = serializers.TaskDetail.__struct_fields__
     status = ValidatedField(
-        fields.task_status, "string", "Cancel or retry.", enum=["cancelled", "ready"]
+        fields.task_status, "string", "Cancel, retry or end a sleep.", enum=["cancelled", "ready"]
+    )
+
+
+class MessageSerializer(StrictSerializer):
+    """A value for the task's `wait_for()`."""
+
+    name = ValidatedField(value_name, "string", "The name that the task waits for.", required=True)
+    value = ValidatedField(
+        fields.storable,
+        "object array string number boolean null",
+        "What `wait_for()` returns.",
+        default=None,
     )
 
 

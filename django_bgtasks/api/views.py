@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 from django.db.models import QuerySet
+from rest_framework.decorators import action
 from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -18,6 +19,7 @@ from django_bgtasks.api.pagination import Pagination, TaskPagination
 from django_bgtasks.api.parsers import parsed
 from django_bgtasks.api.schema import ResourceSchema
 from django_bgtasks.api.serializers import (
+    MessageSerializer,
     NewScheduleSerializer,
     NewTaskSerializer,
     QueueChangeSerializer,
@@ -29,8 +31,8 @@ from django_bgtasks.api.serializers import (
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.presentation import filters, serializers
-from django_bgtasks.status import CANCELLABLE, RETRYABLE, Status
-from django_bgtasks.store import actions, queues
+from django_bgtasks.status import CANCELLABLE, RETRYABLE, Status, WaitingFor
+from django_bgtasks.store import actions, queues, waits
 from django_bgtasks.store.reports import listing, overview
 
 # For each status that can be asked for: its permission, the change, and the statuses it applies to.
@@ -38,6 +40,7 @@ _CHANGES = {
     Status.CANCELLED: ("cancel_task", actions.cancel, CANCELLABLE),
     Status.READY: ("retry_task", actions.retry, RETRYABLE),
 }
+_WAKE = ("wake_task", waits.end_sleeps, (Status.WAITING,))
 
 
 class ResourceViewSet(BaseViewSet):
@@ -96,14 +99,15 @@ class RowViewSet(ResourceViewSet):
 
 
 class TaskViewSet(RowViewSet):
-    """Cancelling a task also needs `cancel_task`, and retrying it `retry_task`."""
+    """Cancelling needs `cancel_task`, retrying `retry_task`, and waking or sending `wake_task`."""
 
-    permissions = dict.fromkeys(["list", "retrieve", "partial_update"], "view_task")
+    permissions = dict.fromkeys(["list", "retrieve", "partial_update", "messages"], "view_task")
     permissions |= {"create": "add_task"}
     serializer_classes = {
         "list": TaskQuerySerializer,
         "create": NewTaskSerializer,
         "partial_update": TaskChangeSerializer,
+        "messages": MessageSerializer,
     }
     pagination_class = TaskPagination
     serialize = serializers.detail
@@ -134,6 +138,8 @@ class TaskViewSet(RowViewSet):
     @transactional
     def _change(self, wanted: Any, body: Mapping[str, object]) -> Response:
         permission, change, possible = _CHANGES.get(wanted, ("view_task", None, ()))
+        if wanted == Status.READY and self.get_object().waiting_for == WaitingFor.SLEEP:
+            permission, change, possible = _WAKE
         self.require(permission)
         task = self.get_object(lock=True)
         # A client may send back the whole task that it fetched.
@@ -146,6 +152,14 @@ class TaskViewSet(RowViewSet):
                 raise HTTPError(409, f"A task that is {task.status} cannot be made {wanted}.")
             change(Task.objects.filter(pk=task.pk), by=str(self.request.user))
         return self.retrieve(self.request, task.pk)
+
+    @action(methods=["post"], detail=True)
+    def messages(self, request: Request, id: str) -> Response:
+        self.require("wake_task")
+        message, task = self.validate(request.data).validated_data, self.get_object()
+        if not task.send(**message):
+            raise HTTPError(409, "A task that has succeeded or was cancelled takes no value.")
+        return Response(status=204)
 
 
 class ScheduleViewSet(RowViewSet):

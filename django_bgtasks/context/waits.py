@@ -1,5 +1,6 @@
 """Runs sleeps and waits: steps that end the attempt, until their result is there."""
 
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +45,7 @@ class Sleep(Step):
         if isinstance(found, int):
             verb = "sleeps in" if request.kind == WaitingFor.SLEEP else "waits for"
             storage.attempt.suspension = Suspended(f"{verb} {request.name!r}", found)
-            raise storage.attempt.suspension
+            raise copy(storage.attempt.suspension)
         scope.add_row(request.step)
         return found
 

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
+from copy import copy
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -221,7 +222,8 @@ class Attempt(msgspec.Struct, eq=False):
         if self.interruption is not None:
             raise self.interruption
         if self.suspension is not None:
-            raise self.suspension
+            # A copy, as a traceback would tie the attempt into a cycle.
+            raise copy(self.suspension)
 
     def reason_for(self, error: BaseException) -> BaseException:
         """Return why the attempt ended, given what its body raised."""

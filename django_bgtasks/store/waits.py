@@ -6,6 +6,7 @@ Whoever decides whether a task may go on holds its lock: the attempt in `poll`, 
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from itertools import count
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from django_bgtasks.db import notify, queue_dialect
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, fetch_by_index, id_list
-from django_bgtasks.db.transactions import BATCH, transactional
+from django_bgtasks.db.transactions import BATCH, transaction, transactional
 from django_bgtasks.models import ActionRecord, Task
 from django_bgtasks.status import CANCELLABLE, SUSPENDED, WaitingFor
 from django_bgtasks.store import action_records, checkpoints, eager, transitions
@@ -27,7 +28,7 @@ from django_bgtasks.store.transitions import LockedTask
 
 # The checkpoint of a sleep that has ended, or of a wait that timed out. No value encodes to it.
 NO_VALUE = ""
-# SQLite takes no more.
+# SQLite joins no more queries than this with UNION.
 _LONGEST_UNION = 500
 
 
@@ -55,23 +56,23 @@ def send(tasks: QuerySet[Task], name: str, value: object) -> int:
     rows = tasks.using(queue_alias()).values_list("pk", "status")
     ids = sorted({task_id for task_id, status in rows if status in CANCELLABLE})
     if ids:
-        _insert_messages(ids, name, text)
+        with transaction() if len(ids) > _LONGEST_UNION else nullcontext():
+            for batch in batches(ids, _LONGEST_UNION):
+                _insert_messages(batch, name, text)
+        notify.wake([notify.HOUSEKEEPING])
         if settings.EAGER:
             eager.run(ids)
     return len(ids)
 
 
-@transactional
 def _insert_messages(ids: list[int], name: str, text: str) -> None:
-    for batch in batches(ids, _LONGEST_UNION):
-        # The value is sent once, however many tasks get it. On MySQL, selecting from the task
-        # table would lock its rows.
-        rows = " UNION ALL ".join(["SELECT %s AS id"] + ["SELECT %s"] * (len(batch) - 1))
-        sql = f"""
-            INSERT INTO bgtasks_message (task_id, name, value, due_at)
-            SELECT id, %s, %s, {queue_dialect().now_sql()} FROM ({rows}) AS given"""
-        execute(sql, [name, text, *batch])
-    notify.wake([notify.HOUSEKEEPING])
+    # The value is sent once, however many tasks get it. On MySQL, selecting the ids from the task
+    # table could lock its rows.
+    rows = " UNION ALL ".join(f"SELECT {task_id:d} AS id" for task_id in ids)
+    sql = f"""
+        INSERT INTO bgtasks_message (task_id, name, value, due_at)
+        SELECT id, %s, %s, {queue_dialect().now_sql()} FROM ({rows}) AS given"""
+    execute(sql, [name, text])
 
 
 def end_sleeps(

@@ -16,6 +16,7 @@ from django_bgtasks.db.sql import among
 from django_bgtasks.db.travel import moved_time
 from django_bgtasks.exceptions import Interruption
 from django_bgtasks.models import Queue, Task
+from django_bgtasks.scheduling.served_queues import ServedQueues
 from django_bgtasks.status import SUSPENDED, Status, WaitingFor
 from django_bgtasks.store import claim, complete, next_due, skipping
 from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Verdict
@@ -92,7 +93,9 @@ def _run_all(due: Iterable[tuple[int | None, str]], allowed: int, raise_failures
                 error = _run(runner, attempt)
             finally:
                 _running.names.pop()
-            ends_test = error is not None and not isinstance(error, _TASK_ERRORS)
+            ends_test = error is not None and not isinstance(
+                attempt.reason_for(error), _TASK_ERRORS
+            )
             if ends_test:
                 attempt.outcome = HANDED_BACK
             _record(attempt, tallies)

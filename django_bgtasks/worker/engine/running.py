@@ -113,7 +113,7 @@ class RunningTasks:
                 # So that a crash before it is recorded need not fail it.
                 self._begun_ids[attempt.begun_index] = -attempt.id
             # These refer back to the attempt, which would then wait for the garbage collector.
-            attempt.context = attempt.announcer = attempt.before_end = attempt.suspension = None
+            attempt.context = attempt.announcer = attempt.before_end = None
         self._held.end(attempt)
 
     def on_worker_error(self, attempt: Attempt, error: BaseException) -> None:

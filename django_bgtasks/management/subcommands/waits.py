@@ -1,0 +1,57 @@
+"""Defines the `wake` and `send` subcommands."""
+
+from argparse import ArgumentParser
+
+from django.db.models import Q, QuerySet
+
+from django_bgtasks import codec
+from django_bgtasks.management.subcommands.actions import TaskAction
+from django_bgtasks.management.subcommands.base import StoreOnce
+from django_bgtasks.models import Task
+from django_bgtasks.presentation import arguments
+from django_bgtasks.status import CANCELLABLE, PENDING, Status, WaitingFor
+from django_bgtasks.store import waits
+from django_bgtasks.store.checkpoints import value_name
+
+
+class Wake(TaskAction):
+    """Ends sleeps."""
+
+    help = "End the sleeps of tasks, so that they go on now."
+    past_tense = "Woken"
+    apply = waits.end_sleeps
+    statuses = default_statuses = (Status.WAITING,)
+    condition = Q(waiting_for=WaitingFor.SLEEP)
+
+
+class Send(TaskAction):
+    """Sends a value to tasks."""
+
+    help = "Send a value to tasks, for their wait_for()."
+    past_tense = "Sent to"
+    statuses = CANCELLABLE
+    default_statuses = (*PENDING, Status.RUNNING)
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("value_name", metavar="NAME", help="The name that the tasks wait for.")
+        add("--value", action=StoreOnce, metavar="JSON", help="The value. By default, None.")
+        super().add_arguments(parser)
+
+    def run(self) -> None:
+        self._name = self.clean("NAME", self.args.value_name, value_name)
+        self._value = self.clean("--value", self.args.value, _json)
+        super().run()
+
+    def _apply(self, tasks: QuerySet[Task]) -> int:
+        return waits.send(tasks, self._name, self._value)
+
+
+def _json(text: str | None, what: str) -> object:
+    try:
+        value = None if text is None else arguments.load(text)
+    except ValueError as error:
+        raise ValueError(f"""{what} must be JSON, such as 5 or '"text"'. {error}""") from None
+    codec.encode(value)
+    return value
