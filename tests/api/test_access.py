@@ -20,6 +20,7 @@ CALLS = [
     ("GET", "tasks/{task}", "", ["view_task"]),
     ("PATCH", "tasks/{task}", {"status": "cancelled"}, ["view_task", "cancel_task"]),
     ("PATCH", "tasks/{task}", {"status": "ready"}, ["view_task", "retry_task"]),
+    ("POST", "tasks/{task}/messages", {"name": "paid"}, ["view_task", "wake_task"]),
     ("GET", "schedules", "", ["view_schedule"]),
     ("POST", "schedules", SCHEDULE, ["add_schedule"]),
     ("GET", "schedules/{schedule}", "", ["view_schedule"]),

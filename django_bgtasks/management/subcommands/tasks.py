@@ -78,6 +78,7 @@ def show(task: TaskDetail, terminal: Terminal) -> None:
             ("Task", f"{task.name} #{task.id}"),
             ("Title", task.title),
             ("Status", _status(task)),
+            ("Until", task.wait and task.wait.due_at),
             ("Progress", _progress(task)),
             ("Queue", task.queue_name),
             ("Priority", task.priority),

@@ -1,5 +1,6 @@
 """Defines the `wake` and `send` subcommands."""
 
+import inspect
 from argparse import ArgumentParser
 
 from django.db.models import Q, QuerySet
@@ -8,7 +9,7 @@ from django_bgtasks import codec
 from django_bgtasks.management.subcommands.actions import TaskAction
 from django_bgtasks.management.subcommands.base import StoreOnce
 from django_bgtasks.models import Task
-from django_bgtasks.presentation import arguments
+from django_bgtasks.presentation.arguments import Parameter
 from django_bgtasks.status import CANCELLABLE, PENDING, Status, WaitingFor
 from django_bgtasks.store import waits
 from django_bgtasks.store.checkpoints import value_name
@@ -36,22 +37,21 @@ class Send(TaskAction):
     def add_arguments(cls, parser: ArgumentParser) -> None:
         add = parser.add_argument
         add("value_name", metavar="NAME", help="The name that the tasks wait for.")
-        add("--value", action=StoreOnce, metavar="JSON", help="The value. By default, None.")
+        add("--value", action=StoreOnce, help="The value, as JSON or text. By default, None.")
         super().add_arguments(parser)
 
     def run(self) -> None:
         self._name = self.clean("NAME", self.args.value_name, value_name)
-        self._value = self.clean("--value", self.args.value, _json)
+        self._value = self.clean("--value", self.args.value, _value)
         super().run()
 
     def _apply(self, tasks: QuerySet[Task]) -> int:
         return waits.send(tasks, self._name, self._value)
 
 
-def _json(text: str | None, what: str) -> object:
-    try:
-        value = None if text is None else arguments.load(text)
-    except ValueError as error:
-        raise ValueError(f"""{what} must be JSON, such as 5 or '"text"'. {error}""") from None
+def _value(text: str | None, what: str) -> object:
+    """Read a value as `enqueue` reads an argument that has no annotation."""
+    parameter = Parameter({}, inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY))
+    value = None if text is None else parameter.from_word(text)
     codec.encode(value)
     return value
