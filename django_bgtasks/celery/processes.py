@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from dataclasses import dataclass
 
 from celery import Celery, signals
 from celery.app import trace
@@ -17,6 +17,15 @@ from django_bgtasks.worker.thread_connections import ThreadConnections
 
 # A green pool may ask for thousands, but a thread that queries has a connection of its own.
 _MOST_GREEN_THREADS = 50
+
+
+@dataclass(eq=False)
+class Worker:
+    """Stands in for Celery's worker, as the sender of its signals."""
+
+    app: Celery
+    hostname: str
+    concurrency: int
 
 
 def defaults() -> dict[str, int]:
@@ -48,7 +57,7 @@ def defaults() -> dict[str, int]:
 def like_celery(spec: ChildSpec) -> Iterator[None]:
     """Send Celery's worker signals before a child's first task, and after its last."""
     app, hostname = apps.main(), attempts.HOSTNAME
-    worker = SimpleNamespace(app=app, hostname=hostname, concurrency=spec.config.processes)
+    worker = Worker(app, hostname, spec.config.processes)
     trace.setup_worker_optimizations(app, hostname)
     soft_limits.watcher(os.getpid()).use_signal()
     with _own_connections():

@@ -5,12 +5,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded
 
+from django_bgtasks.db import dialect_of
+from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.travel import real_monotonic
 from django_bgtasks.worker.loop import Loop
 
@@ -70,6 +73,19 @@ def limit(seconds: float) -> Iterator[None]:
     limits, thread = watcher(os.getpid()), threading.get_ident()
     limits.deadlines[thread] = real_monotonic() + seconds
     try:
-        yield
+        with queue_connection().execute_wrapper(_close_if_interrupted):
+            yield
     finally:
         limits.forget(thread)
+
+
+def _close_if_interrupted(execute: Callable[..., object], *query: Any) -> object:
+    """Replace a connection that is left in mid-query, as the task's callbacks will need one."""
+    try:
+        return execute(*query)
+    except SoftTimeLimitExceeded:
+        db = query[-1]["connection"]
+        with suppress(Exception):  # Each driver has its own errors.
+            dialect_of(db).cancel_query(db)
+        db.close()
+        raise
