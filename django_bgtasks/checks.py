@@ -1,19 +1,23 @@
 """Defines the system checks for wrong settings and for an unsuitable database."""
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 
+from django.apps import apps
 from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.utils.module_loading import import_string
 
-from django_bgtasks import conf, registry, validators
+from django_bgtasks import celery, conf, registry, validators
 from django_bgtasks.db import dialect_of, sqlite_modes
 from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Schedule
+from django_bgtasks.registry import shared_limits
 from django_bgtasks.store.schedules import declarations, validation
 
 TAG = "bgtasks"
@@ -46,6 +50,11 @@ def check_schedules(**kwargs: object) -> list[checks.CheckMessage]:
         except ValidationError as error:
             message = f"{declarations.where(name)}: {' '.join(error.messages)}"
             errors.append(checks.Error(message, id="bgtasks.E011"))
+    for message in shared_limits.disagreements(registry.by_name.values()):
+        hint = "Give them all the same concurrency and rate, as in @background_task(**STRIPE)."
+        errors.append(checks.Error(message, hint=hint, id="bgtasks.E013"))
+    if "django_bgtasks.celery.beat" in sys.modules:
+        errors += import_module("django_bgtasks.celery.beat_checks").unsent_entries()
     return errors
 
 
@@ -73,6 +82,8 @@ def check_database(
             "and the queue chooses IMMEDIATE and WAL."
         )
         messages.append(checks.Warning(message, hint=hint, id="bgtasks.W001"))
+    if apps.is_installed("django_celery_beat") and celery.is_in_settings():
+        messages += import_module("django_bgtasks.celery.beat_checks").unimported_rows()
     return messages
 
 

@@ -1,5 +1,8 @@
 """Finds the project's Celery apps. Importing this teaches Celery and kombu the URL `bgtasks://`."""
 
+from importlib import import_module
+from typing import Any
+
 from celery import Celery, _state, signals
 from celery.app.backends import BACKEND_ALIASES
 from kombu.transport import TRANSPORT_ALIASES
@@ -23,6 +26,12 @@ def on_this_broker() -> list[Celery]:
 def main() -> Celery:
     """Return the app whose settings apply where no task names its own."""
     return next(iter(on_this_broker()), None) or _state.get_current_app()
+
+
+@signals.beat_init.connect
+def _limit_celery_beat(sender: Any, **kwargs: object) -> None:
+    if is_ours(sender.app.conf.broker_write_url):
+        import_module("django_bgtasks.celery.beat").skip_scheduled_entries(sender.scheduler)
 
 
 @signals.worker_init.connect

@@ -7,7 +7,7 @@ from celery import Celery
 from celery.fixups.django import DjangoFixup
 
 from django_bgtasks import registry
-from django_bgtasks.celery import aborts, apps, tasks
+from django_bgtasks.celery import aborts, apps, beat, beat_sending, tasks
 
 _imported: WeakSet[Celery] = WeakSet()
 
@@ -20,11 +20,13 @@ def discover() -> None:
             app.loader.import_default_modules()
             app.finalize()
             _imported.add(app)
+            beat.declare(app)
     # Every app has a copy of each `shared_task`, and the first app's copy runs.
     for task in {name: app.tasks[name] for app in found[::-1] for name in list(app.tasks)}.values():
         tasks.declare(task)
-    if aborts.report_aborted.name not in registry.by_name:
-        registry.register(aborts.report_aborted.definition)
+    for own in (aborts.report_aborted, beat_sending.send_entry, beat_sending.send_task):
+        if own.name not in registry.by_name:
+            registry.register(own.definition)
 
 
 def _disarm_django_fixup(app: Celery) -> None:

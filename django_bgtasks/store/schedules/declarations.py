@@ -83,7 +83,8 @@ class LocalRelease:
     """Describes the tasks and declared schedules that this process has imported."""
 
     def __init__(self) -> None:
-        self.declarations = _on_decorators() | in_settings()
+        adopted = {name: _read(name, given) for name, given in registry.schedules.items()}
+        self.declarations = _on_decorators() | adopted | in_settings()
         # The fingerprint of each declaration and of each task, by name.
         self.schedules = {name: codec.fingerprint(each) for name, each in self.declarations.items()}
         self.tasks = dict.fromkeys(registry.by_name, "")

@@ -1,0 +1,1 @@
+"""A project whose Celery app has a `beat_schedule`."""
