@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from asgiref.sync import sync_to_async
 
 from django_bgtasks import codec
-from django_bgtasks.context import matching
+from django_bgtasks.context import format_1, matching
 from django_bgtasks.context.querysets import PinnedRows
 from django_bgtasks.context.scopes import Scope, innermost
 from django_bgtasks.context.sources import Chunk, Position, Source
@@ -29,17 +29,20 @@ MAX_NESTING = 50
 class Loop:
     """Moves one loop's place on as its items finish. Only `open`, `save` and `finish` query."""
 
-    def __init__(self, scope: Scope, name: str | None, save_every: float) -> None:
+    def __init__(self, scope: Scope, name: str | None, site: str | None, save_every: float) -> None:
         if scope.loop is not None and len(scope.enclosing_loops()) >= MAX_NESTING:
             scope = scope.assume_break(Unresumable(f"Loops nest at most {MAX_NESTING} deep."))
         self._scope, self._storage, self._attempt = scope, scope.storage, scope.storage.attempt
-        self._name, self._save_every = name, save_every
+        self._name, self._site, self._save_every = name, site, save_every
         self._reports_progress = not scope.enclosing_loops()
 
     def open(self, source: Source) -> Iterator[Chunk]:
         """Decide where the loop starts, and return its items from there."""
         state, unused = matching.begin_loop(self._scope, self._name, source)
         self._state, place = state, state.place
+        self._old = old = format_1.find(self._scope, self._site, source) if self._site else None
+        if old and not state.has_resumed:
+            place.position = old.position
         if isinstance(source, PinnedRows):
             self._pin(source)
         state.start, chunks = source.resume(place.position)
@@ -60,7 +63,10 @@ class Loop:
     def begin_item(self, cursor: object) -> None:
         self._attempt.safe_point()
         state = self._state
-        self._cursor, path = cursor, (state.name, state.place.run, cursor)
+        self._cursor = cursor
+        path: object = (state.name, state.place.run, cursor)
+        if self._old and self._old.position.done == state.place.position.done:
+            path = self._old.item_path(cursor)
         is_repeat = state.place.position.done <= state.best
         self._item = Scope(self._storage, self._scope, path, state, is_repeat)
         innermost.set(self._item)
@@ -106,8 +112,8 @@ class Loop:
 
     def _pin(self, rows: PinnedRows) -> None:
         """Give `rows` the keys that an earlier attempt stored, or store them now."""
-        name = self._scope.row_name("keys", self._state.name)
-        if self._state.has_resumed and (text := self._storage.read(name)):
+        name = self._scope.row_name("keys", (self._old or self._state).name)
+        if (self._old or self._state.has_resumed) and (text := self._storage.read(name)):
             self._scope.add_row(name)
             rows.keys = codec.decode(text)
         else:
@@ -126,6 +132,9 @@ class Iteration(Generic[T]):
 
     def __init__(self, top: Scope | None, source: Source, name: str | None, save_every: float):
         self._top, self._source, self._name, self._save_every = top, source, name, save_every
+        # Only a retry can have a place that 0.1 stored.
+        is_retry = top is not None and top.storage.attempt.number > 1
+        self._site = (name or format_1.call_site()) if is_retry else None
 
     def __iter__(self) -> Iterator[T]:
         loop = self._new_loop()
@@ -153,7 +162,9 @@ class Iteration(Generic[T]):
             await sync_to_async(loop.finish)()
 
     def _new_loop(self) -> Loop | None:
-        return Loop(self._top.current(), self._name, self._save_every) if self._top else None
+        if self._top is None:
+            return None
+        return Loop(self._top.current(), self._name, self._site, self._save_every)
 
     def _open(self, loop: Loop | None) -> Iterator[Chunk]:
         if loop:

@@ -44,9 +44,9 @@ def source_of_rows(rows: Rows, chunk_size: int) -> "RowsByKey | PinnedRows":
     if query.standard_ordering and not query.is_sliced and not query.extra_order_by:
         key, order = rows.model._meta.pk.attname, tuple(query.order_by)
         if order in ((), ("pk",), (key,)):
-            return RowsByKey(rows.order_by("pk"), chunk_size, is_descending=False)
+            return RowsByKey(rows, chunk_size, is_descending=False)
         if order in (("-pk",), (f"-{key}",)):
-            return RowsByKey(rows.order_by("-pk"), chunk_size, is_descending=True)
+            return RowsByKey(rows, chunk_size, is_descending=True)
     return PinnedRows(rows, chunk_size)
 
 
@@ -54,7 +54,8 @@ class RowsByKey:
     """Goes through a queryset in the order of its key, which is the cursor."""
 
     def __init__(self, rows: Rows, chunk_size: int, *, is_descending: bool) -> None:
-        self._rows, self._chunk_size = rows, chunk_size
+        self.given, self._chunk_size = rows, chunk_size
+        self._rows = rows.order_by("-pk" if is_descending else "pk")
         self._beyond, self._up_to = ("lt", "gte") if is_descending else ("gt", "lte")
 
     def identity(self) -> tuple[str, list[float]]:
@@ -89,15 +90,15 @@ class PinnedRows:
     """
 
     def __init__(self, rows: Rows, chunk_size: int) -> None:
-        self._rows, self._chunk_size = rows, chunk_size
+        self.given, self._chunk_size = rows, chunk_size
         self.keys: list[object] = []
 
     def identity(self) -> tuple[str, list[float]]:
-        return _identity(self._rows, "pinned")
+        return _identity(self.given, "pinned")
 
     def pin(self) -> str:
         """Read the keys as they are now, and return the text to store for them."""
-        self.keys = list(dict.fromkeys(_keys(self._rows)[: settings.MAX_PAYLOAD]))
+        self.keys = list(dict.fromkeys(_keys(self.given)[: settings.MAX_PAYLOAD]))
         try:
             return codec.encode(self.keys)
         except Unstorable as error:
@@ -112,7 +113,7 @@ class PinnedRows:
         return position._replace(total=total), self._chunks(self.keys[start:], start)
 
     def _chunks(self, keys: list[object], start: int) -> Iterator[Chunk]:
-        rows = self._rows.all()
+        rows = self.given.all()
         rows.query.clear_limits()
         for batch in batches(enumerate(keys, start + 1), self._chunk_size):
             found = _fetch(rows.order_by().filter(pk__in=[key for _, key in batch]))

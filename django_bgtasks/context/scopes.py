@@ -44,6 +44,8 @@ class Scope:
         self.ended_loops: list[LoopState] = []
         # The places that earlier attempts stored here and no loop has taken, by group and name.
         self.stored_places: dict[str, dict[str, Place]] = {}
+        # How often each loop has begun right here, by the name that `format_1` gives it.
+        self.turns: dict[str, int] = {}
         # A hash of the steps and loops begun right here, in any order.
         self.history = 0
         self._begun: set[str] = set()
@@ -75,7 +77,7 @@ class Scope:
             self._begun.add(name)
             self.history ^= int(codec.fingerprint(name)[:15], 16)
 
-    def row_name(self, label: str, *identity: str) -> str:
+    def row_name(self, label: str, *identity: object) -> str:
         # The digest also keeps MySQL from ignoring letter case.
         return f"{storable(label, 200)[:200]} {codec.fingerprint([self.path, label, identity])}"
 

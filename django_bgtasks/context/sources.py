@@ -30,6 +30,10 @@ class Position(NamedTuple):
 class Source(Protocol):
     """Gives a loop its items, from any position."""
 
+    @property
+    def given(self) -> Collection[Any]:
+        """The list or queryset as the task passed it."""
+
     def identity(self) -> tuple[str, list[float]]:
         """Return a digest that holds across attempts, and any times that may come from now()."""
 
@@ -44,24 +48,30 @@ class Items:
     """
 
     def __init__(self, items: Collection[object], chunk_size: int) -> None:
-        self._items, self._chunk_size = items, chunk_size
+        self.given, self._chunk_size = items, chunk_size
 
     def identity(self) -> tuple[str, list[float]]:
-        return "".join(map(digest, islice(self._items, 1))), []
+        return "".join(map(digest, islice(self.given, 1))), []
 
     def resume(self, position: Position) -> tuple[Position, Iterator[Chunk]]:
         items = self._with_cursors()
-        if position.done:
-            cursor, _ = next(islice(items, position.done - 1, None), (None, None))
-            if cursor != position.cursor:
-                position, items = Position(), self._with_cursors()
-        return position._replace(total=len(self._items)), batches(items, self._chunk_size)
+        if _skip(items, position.done) != position.cursor:
+            position, items = Position(), self._with_cursors()
+        return position._replace(total=len(self.given)), batches(items, self._chunk_size)
+
+    def cursor_after(self, count: int) -> object:
+        return _skip(self._with_cursors(), count)
 
     def _with_cursors(self) -> Iterator[tuple[object, object]]:
         so_far = blake2b(digest_size=16)
-        for item in self._items:
+        for item in self.given:
             so_far.update(digest(item).encode())
             yield so_far.hexdigest(), item
+
+
+def _skip(items: Iterator[tuple[object, object]], count: int) -> object:
+    """Pass over so many items, and return the last one's cursor."""
+    return next(islice(items, count - 1, None), (None, None))[0] if count else None
 
 
 def digest(value: object) -> str:
