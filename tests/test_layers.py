@@ -18,7 +18,8 @@ PACKAGE = "django_bgtasks"
 # Top first. Each module or subpackage may import from its own layer and from those below.
 LAYERS = {
     "ways in": """
-        admin api management backend testing urls progress templatetags apps checks otel prometheus
+        admin api management backend celery testing
+        urls progress templatetags apps checks otel prometheus
     """,
     "shared by the ways in": "presentation",
     "public names": "__init__",

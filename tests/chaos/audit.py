@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from itertools import pairwise, zip_longest
+from operator import eq, ge, le
 from typing import NamedTuple
 
 from tests.chaos import CONCURRENCY, ITEMS, RESUME_WITHIN, STARTS_A_SECOND
@@ -83,8 +84,9 @@ class Audit:
     def lost(self):
         for task in self.promised:
             row = self.rows.get(task["id"])
-            # A unique call may have been given its duplicate.
-            if row is None or (row.number != task["number"] and task["kind"] != "unique"):
+            # A unique call may have been given its duplicate, and a debounced one a later call.
+            stands_for = {"unique": le, "debounced": ge}.get(task["kind"], eq)
+            if row is None or not stands_for(row.number, task["number"]):
                 yield f"{task['kind']} number {task['number']} has no row"
         for row in self._with_status("succeeded"):
             if not any(each.returned for each in self.attempts[row.number]):
@@ -162,7 +164,7 @@ class Audit:
                 yield f"{row} did only {done}"
 
     def over_concurrency(self, *, excuse=True):
-        for attempts in self._by_key("concurrent"):
+        for attempts in self._by_key("concurrent", "sharing"):
             running = []
             for attempt in attempts:
                 if not (excuse and self.history.was_stranded(attempt)):
@@ -203,12 +205,12 @@ class Audit:
     def _with_status(self, *statuses):
         return (row for row in self.rows.values() if row.status in statuses)
 
-    def _of_kind(self, kind):
-        return (row for row in self.rows.values() if row.kind == kind)
+    def _of_kind(self, *kinds):
+        return (row for row in self.rows.values() if row.kind in kinds)
 
-    def _by_key(self, kind):
+    def _by_key(self, *kinds):
         by_key = defaultdict(list)
-        for row in self._of_kind(kind):
+        for row in self._of_kind(*kinds):
             for attempt in self.attempts[row.number]:
                 by_key[attempt.key].append(attempt)
         return [sorted(each, key=lambda attempt: attempt.start) for each in by_key.values()]

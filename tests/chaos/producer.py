@@ -21,6 +21,8 @@ SINGLES = {
     tasks.retrying: 4,
     tasks.resuming: 2,
 }
+# Calls of these may share a task.
+MERGED = ("unique", "debounced")
 KEYS = 3
 MOST_READY = 500
 ROLLED_BACK_SHARE = 0.05
@@ -82,7 +84,7 @@ class Producer:
         if fate != "committed":
             db.connection.close()
             return None
-        self.committed += sum(entry["kind"] != "unique" for entry in batch.entries)
+        self.committed += sum(entry["kind"] not in MERGED for entry in batch.entries)
         return batch
 
     def _run(self):
@@ -106,11 +108,15 @@ class Producer:
             return chance.choices(list(SINGLES), list(SINGLES.values()), k=count)
 
         batch.add(some(100), priority=chance.randint(0, 1))
+        batch.add(some(20), fair_key=f"customer {chance.randrange(KEYS)}")
         batch.add(some(5), run_after=chance.uniform(0.1, 2))
         batch.add([tasks.unique] * 3, chance.randrange(KEYS), run_after=chance.choice([0, 1]))
+        batch.add([tasks.debounced] * 2, chance.randrange(KEYS))
         # In bursts above the limit, so that it has something to hold back.
         if chance.random() < 0.5:
-            batch.add([tasks.concurrent] * 4 * CONCURRENCY, chance.randrange(KEYS))
+            kinds = [tasks.concurrent, tasks.sharing] * 2 * CONCURRENCY
+            fair_key = chance.choice([None, None, "customer 0", "customer 1"])
+            batch.add(kinds, chance.randrange(KEYS), fair_key=fair_key)
         if chance.random() < 0.3:
             batch.add([tasks.rated] * (STARTS_A_SECOND + 4), chance.randrange(KEYS))
         root = batch.add(some(1), depends_on=self._tail)

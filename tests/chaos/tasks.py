@@ -88,14 +88,32 @@ def unique(number, key):
         return result
 
 
-@background_task(backoff=1, concurrency=CONCURRENCY, limit_key="{key}")
+@background_task(backoff=1, debounce=0.4, debounce_max=1.5, unique="{key}")
+def debounced(number, key):
+    with attempt(number, key) as result:
+        return result
+
+
+shares_slots = background_task(
+    backoff=1, concurrency=CONCURRENCY, limit_key="{key}", limit_name="chaos"
+)
+
+
+@shares_slots
 def concurrent(number, key):
     with attempt(number, key) as result:
         time.sleep(0.05)
         return result
 
 
-@background_task(backoff=1, rate=f"{STARTS_A_SECOND}/s", limit_key="{key}")
+@shares_slots
+def sharing(number, key):
+    with attempt(number, key) as result:
+        time.sleep(0.05)
+        return result
+
+
+@background_task(backoff=1, rate=[f"{STARTS_A_SECOND}/s", "9999/m"], limit_key="{key}")
 def rated(number, key):
     with attempt(number, key) as result:
         return result

@@ -70,6 +70,15 @@ def test_a_task_runs_if_and_only_if_it_committed(story, status, fate, has_run, b
     assert story.broken() == broken
 
 
+@pytest.mark.parametrize(("ran_with", "broken"), [(2, []), (1, ["lost"])])
+def test_a_debounced_task_runs_with_the_arguments_of_its_last_call(story, ran_with, broken):
+    calls = [{"number": number, "id": 1, "kind": "debounced", "parents": []} for number in (1, 2)]
+    story.note("batch", 1, fate="committed", open_until=1, tasks=calls)
+    story.rows.append(Row(1, ran_with, "debounced", "succeeded", attempts=1, result=1))
+    story.ran(ran_with)
+    assert story.broken() == broken
+
+
 def test_a_task_may_not_start_before_its_commit(story):
     story.task(1)
     story.ran(1, start=0.5)
