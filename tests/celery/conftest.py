@@ -18,6 +18,7 @@ def on_this_broker(ledger, forget_what_a_test_declares):
     app.set_current()
     registry.discover()
     yield
+    registry.schedules.clear()
     app.conf.broker_url = "memory://"
 
 
