@@ -76,7 +76,7 @@ class QueueSelector:
         self._total_weight -= cursor.weight
         if len(self._empty) > _MOST_EMPTY_REMEMBERED:
             self._empty.clear()
-        cursor.must_pick = False
+        cursor.must_pick, cursor.first_attempts = False, FirstAttemptTurns()
         self._empty[cursor.queue_name] = cursor
 
     def share(self, cursor: QueueCursor, room: int) -> int:
