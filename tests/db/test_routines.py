@@ -1,0 +1,76 @@
+"""On PostgreSQL a worker claims through functions that `migrate` creates, or else without."""
+
+import pytest
+from django.core.management import call_command
+from django.db import connection, transaction
+
+from django_bgtasks import Worker, enqueue_many
+from django_bgtasks.db import postgres
+from django_bgtasks.store import claim
+from tests.admin.rows import add_worker
+from tests.testapp.tasks.basics import echo
+from tests.worker.watching import ended
+
+pytestmark = [pytest.mark.only_on("postgres"), pytest.mark.django_db(transaction=True)]
+
+
+def query(sql):
+    with connection.cursor() as cursor:
+        cursor.execute(sql)
+        return cursor.description and [value for (value,) in cursor.fetchall()]
+
+
+def functions():
+    return query("SELECT proname FROM pg_proc WHERE proname LIKE 'bgtasks%' ORDER BY 1")
+
+
+def test_a_worker_claims_through_a_function(start_worker, proxy):
+    requests = []
+    proxy.on_request = lambda link, data: requests.append(data)
+    task = echo.enqueue(7)
+
+    start_worker(database={"PORT": proxy.port})
+
+    assert ended(task).result == 7
+    assert any(f"FROM {name}(".encode() in b"".join(requests) for name in functions())
+
+
+def test_a_worker_outlasts_the_loss_of_its_functions_and_migrate_restores_them():
+    installed = functions()
+    try:
+        with Worker():
+            echo.enqueue().join(60)
+            query(f"DROP FUNCTION {', '.join(installed)}")
+            assert echo.enqueue(7).join(60).result == 7
+    finally:
+        call_command("migrate", verbosity=0)
+
+    assert functions() == installed
+
+
+def test_removing_the_app_removes_its_functions():
+    with transaction.atomic():
+        query("ALTER TABLE bgtasks_task RENAME TO gone")
+        call_command("migrate", "auth", verbosity=0)
+        left = functions()
+        transaction.set_rollback(True)
+
+    assert left == []
+
+
+@pytest.mark.parametrize("after", [None, (0, 0)])
+def test_a_plan_that_was_made_for_an_empty_table_reads_little_of_a_full_one(monkeypatch, after):
+    read = """
+        SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables
+        WHERE relname = 'bgtasks_task'"""
+    monkeypatch.setattr(postgres, "is_tuned", lambda db: True)
+    request = claim.Request(queue_name="default", limit=2, worker_id=add_worker().pk, after=after)
+    query("VACUUM FULL ANALYZE bgtasks_task")
+    connection.close()
+    assert not claim.claim(request).attempts
+    enqueue_many(echo.prepare() for _ in range(1000))
+
+    with transaction.atomic():
+        [before] = query(read)
+        assert len(claim.claim(request).attempts) == 2
+        assert query(read)[0] - before < 10
