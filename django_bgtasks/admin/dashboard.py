@@ -16,6 +16,7 @@ from django_bgtasks.status import ScheduleStatus
 from django_bgtasks.store import stats
 from django_bgtasks.store.reports import overview
 from django_bgtasks.store.reports.overview import QueueState
+from django_bgtasks.store.schedules import declarations
 
 # The overview refreshes itself, so it stops counting sooner than the pages that it links to.
 _COUNT_CAP = 20_000
@@ -29,6 +30,7 @@ _ALERTS = (
     "silent_workers",
     "stalled_workers",
     "broken_schedules",
+    "clashing_schedules",
     "stuck_tasks",
     "failures",
 )
@@ -81,6 +83,7 @@ def _schedules() -> Context:
     return {
         "upcoming_schedules": list(upcoming[:_MAX_ROWS]),
         "broken_schedules": list(active.exclude(problem=None)[:_MAX_ROWS]),
+        "clashing_schedules": list(declarations.name_clashes()[:_MAX_ROWS]),
     }
 
 

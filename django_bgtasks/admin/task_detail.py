@@ -19,9 +19,11 @@ from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import ActionRecord, Checkpoint, Limit, Queue, Schedule, Task, TaskError
 from django_bgtasks.presentation import formatting, health, masking, redaction
 from django_bgtasks.status import CANCELLABLE, PENDING, Status, WaitingFor
+from django_bgtasks.store.blocking import limits
 from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.store.checkpoints import MAIN
 from django_bgtasks.store.reports import lineage, overview
+from django_bgtasks.store.reports.overview import WorkerState
 
 _MAX_EVENTS = 25
 _MAX_CHECKPOINTS = 20
@@ -67,16 +69,33 @@ def get_context(request: HttpRequest, task: Task) -> Context:
     if task.schedule_id:
         context["schedule"] = Schedule.objects.only("name").filter(pk=task.schedule_id).first()
     if task.status in PENDING:
-        context |= {"is_pending": True, "wait": task.wait}
-        context["is_due"] = task.status == Status.READY or task.waiting_for == WaitingFor.LIMIT
-        context["is_paused"] = Queue.objects.filter(name=task.queue_name, paused=True).exists()
-        context["is_served"] = any(worker.serves(task.queue_name) for worker in workers)
+        context |= _reasons_to_wait(task, stored, workers)
     elif task.status == Status.RUNNING:
         context["is_stuck"] = overview.stuck().filter(pk=task.pk).exists()
-    if task.waiting_for == WaitingFor.LIMIT:
-        context["slot_holders"] = overview.slot_holders(task.limit_key, _MAX_SLOT_HOLDERS)
-        context["limit"] = Limit.objects.filter(name=task.name).first()
     return context | _arguments(task)
+
+
+def _reasons_to_wait(task: Task, stored: StoredOptions, workers: list[WorkerState]) -> Context:
+    is_blocked = task.waiting_for == WaitingFor.LIMIT
+    context: Context = {
+        "is_pending": True,
+        "is_due": task.status == Status.READY or is_blocked,
+        "is_paused": Queue.objects.filter(name=task.queue_name, paused=True).exists(),
+        "is_served": any(worker.serves(task.queue_name) for worker in workers),
+        "wait": task.wait,
+    }
+    # Only while it has its unique key can a call still put it off.
+    if task.unique_key:
+        context |= {"debounce": stored.debounce, "debounce_max": stored.debounce_max}
+    if is_blocked and task.limit_key:
+        name = limits.name_of(task.limit_key, task.name)
+        row = Limit.objects.filter(name=name).values_list(*limits.Allowance._fields).first()
+        context |= {
+            "limit": limits.Allowance(*row or ()),
+            "shared_limit": name.strip() if name != task.name else None,
+            "slot_holders": overview.slot_holders(task.limit_key, _MAX_SLOT_HOLDERS),
+        }
+    return context
 
 
 def _arguments(task: Task) -> Context:
@@ -85,12 +104,13 @@ def _arguments(task: Task) -> Context:
     except Undecodable as error:
         return {"arguments_error": str(error)}
     shown = [(name, formatting.value(value)) for name, value in named[:_MAX_ARGUMENTS]]
-    # The limit key is made from the arguments, so it may contain a masked one.
-    is_secret = task.limit_key and masking.holds_secrets(task.name, task.payload)
+    # The keys are made from the arguments, so they may contain a masked one.
+    keys = {"limit_key": task.limit_key, "fair_key": task.fair_key}
+    is_secret = any(keys.values()) and masking.holds_secrets(task.name, task.payload)
     return {
         "arguments": shown,
         "unlisted_arguments": len(named) - len(shown),
-        "limit_key": MASK if is_secret else task.limit_key,
+        **{name: MASK if is_secret else key for name, key in keys.items() if key},
     }
 
 

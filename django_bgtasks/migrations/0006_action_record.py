@@ -1,6 +1,7 @@
 import django.db.models.deletion
-import django_bgtasks.db.fields
 from django.db import migrations, models
+
+import django_bgtasks.db.fields
 
 
 class Migration(migrations.Migration):

@@ -7,7 +7,7 @@ import django
 from django import template
 from django.http import HttpRequest
 from django.urls import ResolverMatch
-from django.utils import dateformat, timezone
+from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 
 from django_bgtasks.db import clock
@@ -51,7 +51,8 @@ def relative_time(context: template.Context, value: datetime) -> str:
 
 @register.filter
 def timestamp(value: datetime) -> str:
-    return dateformat.format(timezone.localtime(clock.aware(value)), "Y-m-d H:i:s T")
+    # Django's own format leaves out the zone in the hour that occurs twice.
+    return f"{timezone.localtime(clock.aware(value)):%Y-%m-%d %H:%M:%S %Z}"
 
 
 @register.filter

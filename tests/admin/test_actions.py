@@ -13,14 +13,12 @@ from django_bgtasks.models import Queue, Task
 from django_bgtasks.store import prune
 from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_task, add_tasks, ago
-from tests.admin.visitor import ROOT, Visitor
+from tests.admin.visitor import ROOT, SURE, Visitor
 from tests.testapp.models import Note
 from tests.testapp.tasks.admin import charge, sync_account
 from tests.testapp.tasks.locks import export
 
 pytestmark = pytest.mark.django_db
-
-SURE = "Yes, I’m sure"  # noqa: RUF001
 
 
 def statuses(*tasks):

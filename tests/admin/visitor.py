@@ -10,6 +10,7 @@ from django.test import Client
 from django.utils.html import strip_tags
 
 ROOT = "/admin/django_bgtasks/"
+SURE = "Yes, I’m sure"  # noqa: RUF001
 _user_numbers = count(1)
 
 

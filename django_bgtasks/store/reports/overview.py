@@ -183,7 +183,7 @@ def stuck() -> QuerySet[Task]:
     )
 
 
-def slot_holders(limit_key: str | None, count: int) -> list[tuple[int, str, str]]:
+def slot_holders(limit_key: str, count: int) -> list[tuple[int, str, str]]:
     """Return the id, status and queue of a few tasks that use the slots of a limit's key."""
     return fetch_by_index(
         f"""SELECT id, status, queue_name FROM {tasks_by("bgtasks_limited")}
