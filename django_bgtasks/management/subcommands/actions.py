@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from django_bgtasks.db.sql import among
 from django_bgtasks.management.subcommands.base import ExitCode, Subcommand, add_filters, failure
@@ -27,6 +27,8 @@ class TaskAction(Subcommand):
     apply: ClassVar[Callable[[QuerySet[Task], actions.OnBatch, str], int]]
     # The statuses that the action applies to.
     statuses: ClassVar[tuple[Status, ...]]
+    # What else a task must meet.
+    condition: ClassVar[Q] = Q()
     # The statuses that filters and --all select. The others need --status or an id.
     default_statuses: ClassVar[tuple[Status, ...]]
 
@@ -60,7 +62,7 @@ class TaskAction(Subcommand):
             raise failure(f"Give at most {_MAX_IDS:,} ids at once, or use filters.", ExitCode.USAGE)
         tasks = Task.objects.filter(pk__in=among(ids)) if ids else self._matching(flags)
         skipped = self._skipped(ids, tasks) if ids else {}
-        tasks = tasks.filter(status_in(*self.statuses))
+        tasks = tasks.filter(status_in(*self.statuses), self.condition)
         dependants = self.find_dependants(list(tasks.values_list("pk", flat=True)))
         count = tasks.count() if self.args.dry_run else self._apply(tasks)
 
@@ -92,7 +94,8 @@ class TaskAction(Subcommand):
 
     def _skipped(self, ids: list[int], tasks: QuerySet[Task]) -> dict[int, str | None]:
         statuses = dict(tasks.values_list("id", "status"))
-        return {id: statuses.get(id) for id in ids if statuses.get(id) not in self.statuses}
+        fit = set(tasks.filter(status_in(*self.statuses), self.condition).values_list("id"))
+        return {id: statuses.get(id) for id in ids if (id,) not in fit}
 
     def _apply(self, tasks: QuerySet[Task]) -> int:
         so_far = 0
