@@ -14,7 +14,7 @@ from django_bgtasks.store.blocking import admission
 from django_bgtasks.task.queues import pause_queue
 from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_tasks, add_worker, ago
-from tests.admin.visitor import SURE, Visitor
+from tests.admin.visitor import ROOT, SURE, Visitor
 from tests.testapp.tasks.admin import sync_account
 from tests.testapp.tasks.basics import echo
 from tests.testapp.tasks.dashboard import (
@@ -88,6 +88,15 @@ def test_a_retry_that_runs_out_shows_its_cause(operator):
 
     for page in (operator.task(task), operator.open("task/failures/")):
         assert "ConnectionError The bank is down." in page.text
+
+
+@pytest.mark.once
+def test_a_refresh_leaves_the_message_of_an_action_for_the_next_page(operator):
+    operator.client.get(ROOT + "task/0/change/")
+
+    operator.client.get(ROOT, headers={"X-Bgtasks-Refresh": "1"})
+
+    assert "There is no task “0”." in operator.open().text
 
 
 def test_a_retry_brings_back_only_the_dependants_that_can_then_run(operator):
