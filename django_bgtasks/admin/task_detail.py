@@ -163,4 +163,4 @@ def _actions(task: Task) -> Iterator[tuple[datetime, str, str]]:
     for entry in entries.select_related("user")[:_MAX_EVENTS]:
         yield entry.action_time, entry.get_change_message().rstrip("."), str(entry.user)
     for record in ActionRecord.objects.filter(task=task).order_by("-id")[:_MAX_EVENTS]:
-        yield record.created_at, ActionRecord.Action(record.action).label, record.actor
+        yield record.created_at, str(ActionRecord.Action(record.action).label), record.actor

@@ -95,8 +95,8 @@ class TaskAdmin(BaseAdmin):
             return redirect
         dependants = actions.dependants_to_retry([task.pk])
         if not form.is_valid():
-            error = next(iter(redaction.last_errors(task, 1)), None)
-            context = {"task": task, "error": error, "form": form, "version": version}
+            last = next(iter(redaction.last_errors(task, 1)), None)
+            context = {"task": task, "error": last, "form": form, "version": version}
             context["dependants"] = len(dependants)
             return self.render(request, "correct.html", title=_("Correct the arguments"), **context)
         if actions.retry_with(task.pk, **form.cleaned_data):

@@ -46,7 +46,7 @@ def test_an_id_lists_its_task_first_and_once_however_old_it_is(operator, monkeyp
 
 def test_words_of_an_error_are_found_but_no_part_of_a_secret(operator, monkeypatch):
     monkeypatch.setattr(task_list, "PAGE_SIZE", 1)
-    named = call_bank.enqueue("Émile_live", "other")
+    named = call_bank.enqueue("émile_live", "other")
     secret = [call_bank.enqueue("bob", "sk_live_51Hx") for _ in range(3)]
     run_tasks()
 
