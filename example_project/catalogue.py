@@ -3,6 +3,7 @@
 POST /exports                  opens an export, and returns its id
 PUT  /exports/ID/books/BOOK    receives a book
 GET  /accounts/ID/prices/BOOK  quotes a price; 429 beyond two calls at once for an account
+GET  /accounts/ID/stock/BOOK   counts the copies in the warehouse
 GET  /ratings/BOOK,BOOK,...    gives each book's rating
 GET  /stats                    what it has received so far
 """
@@ -62,6 +63,9 @@ class Catalogue(ThreadingHTTPServer):
                 return HTTPStatus.OK, None
             case "GET", ["accounts", account, "prices", book]:
                 return self.quote(account, book)
+            case "GET", ["accounts", _, "stock", book]:
+                time.sleep(self.delay * 2)
+                return HTTPStatus.OK, random.Random(book).randrange(10)
             case "GET", ["ratings", books]:
                 time.sleep(self.delay * 4)
                 return HTTPStatus.OK, [random.Random(n).randint(1, 5) for n in books.split(",")]

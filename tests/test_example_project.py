@@ -154,6 +154,18 @@ def test_the_summary_adds_up_every_shelf(visitor):
 
 
 @pytest.mark.once
+def test_a_reservation_waits_until_its_book_is_collected(demo, visitor):
+    visitor.post("/reserve/")
+    visitor.reload_until('data-status="waiting"')
+
+    visitor.post(f"{visitor.path}collect/")
+
+    assert "Collect the book" not in visitor.reload_until("Lent “")
+    assert demo.sent_mail().count("Subject: Ready to collect") == 1
+    assert demo.sent_mail().count("Subject: Your loan") == 1
+
+
+@pytest.mark.once
 def test_a_campaign_ends_after_its_runs(demo, visitor):
     page = visitor.post("/campaign/", runs=2, seconds=1)
 
@@ -247,6 +259,24 @@ def test_no_account_makes_more_than_two_calls_at_once_across_workers(site):
     assert results.count("Priced 8 books") == 4
     assert len(catalogue.most_calls_at_once) == 4
     assert max(catalogue.most_calls_at_once.values()) == 2
+
+
+@pytest.mark.once
+def test_a_small_stocktake_does_not_wait_behind_a_large_one(site):
+    catalogue = site.enter_context(Catalogue(failure_rate=0, delay=0.02).in_background())
+    site.env |= {"CATALOGUE_URL": catalogue.url, "WORKER_THREADS": "2"}
+    site.run("migrate")
+    site.start("run_bgtasks")
+
+    ahead = site.shell(
+        f"{CREATE_DATA}; from example_project.library.tasks.stock import start_stocktake;"
+        "small = samples.create_account('small', books=3); start_stocktake(user);"
+        f"total = start_stocktake(small).join({DEADLINE});"
+        "counts = Task.objects.filter(queue_name='stock', status='succeeded');"
+        "print(total.status, counts.filter(finished_at__lt=total.finished_at).count() < 1000)"
+    )
+
+    assert ahead == "succeeded True"
 
 
 class SlowRatings(Catalogue):

@@ -17,6 +17,7 @@ class Book(models.Model):
     genre = models.CharField(max_length=20, choices=Genre)
     pages = models.PositiveIntegerField()
     price = models.DecimalField(max_digits=6, decimal_places=2, null=True, blank=True)
+    copies = models.PositiveIntegerField(null=True, blank=True)
 
     class Meta:
         constraints = [models.UniqueConstraint("owner", "title", name="one_copy_of_each_title")]

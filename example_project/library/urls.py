@@ -15,6 +15,9 @@ urlpatterns = [
     path("export/", views.export, name="export"),
     path("summary/", views.summary, name="summary"),
     path("prices/", views.prices, name="prices"),
+    path("stocktake/", views.stocktake, name="stocktake"),
+    path("reserve/", views.reserve, name="reserve"),
+    path("tasks/<int:pk>/collect/", views.collect, name="collect"),
     path("campaign/", views.campaign, name="campaign"),
     path("drop-file/", views.drop_file, name="drop_file"),
 ]

@@ -21,11 +21,13 @@ from example_project.library.tasks.export import export_library
 from example_project.library.tasks.mail import schedule_campaign, send_email
 from example_project.library.tasks.prices import start_pricing
 from example_project.library.tasks.reports import build_report
+from example_project.library.tasks.reservations import reserve_book
+from example_project.library.tasks.stock import start_stocktake
 from example_project.library.tasks.summary import start_summary
 
 
 def action(view):
-    """Make a view the target of one of the home page's forms."""
+    """Make a view the target of a form."""
 
     @login_required
     @wraps(view)
@@ -62,7 +64,8 @@ def home(request):
 def task(request, pk):
     # `ref` ties a task to its owner, so nobody sees another's by guessing an id.
     task = get_object_or_404(Task.objects.for_ref(request.user), pk=pk)
-    return render(request, "library/task.html", {"task": task})
+    can_collect = task.name == reserve_book.name and not task.has_ended
+    return render(request, "library/task.html", {"task": task, "can_collect": can_collect})
 
 
 @action
@@ -123,6 +126,27 @@ def summary(request):
 @action
 def prices(request):
     return redirect("library:task", start_pricing(request.user).pk)
+
+
+@action
+def stocktake(request):
+    return redirect("library:task", start_stocktake(request.user).pk)
+
+
+@action
+def reserve(request):
+    if (book := request.user.books.order_by("?").first()) is None:
+        messages.warning(request, "You have no book to reserve.")
+        return redirect("library:home")
+    task = reserve_book.using(ref=request.user, title="Reservation").enqueue(book)
+    return redirect("library:task", task.pk)
+
+
+@action
+def collect(request, pk):
+    task = get_object_or_404(Task.objects.for_ref(request.user), pk=pk, name=reserve_book.name)
+    task.send("collected", request.user.username)  # Kept, if the task has yet to wait for it.
+    return redirect("library:task", task.pk)
 
 
 @action
