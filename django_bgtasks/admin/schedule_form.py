@@ -155,11 +155,11 @@ class ScheduleForm(_ModelForm):
                 if not (self.has_error(name) or (name == "cron" and self.has_error("at"))):
                     self.add_error(name, messages[0])
         for name in self._conflicts:
-            message = _(
+            notice = _(
                 "Since you opened this page, someone has changed this to “%s”. "
                 "Check the form, and save again to go ahead."
             )
-            self.add_error(name, message % (self.initial.get(name) or ""))
+            self.add_error(name, notice % (self.initial.get(name) or ""))
         return data
 
     def _post_clean(self) -> None:

@@ -29,7 +29,7 @@ from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Schedule, Task
 from django_bgtasks.presentation import formatting, masking
 from django_bgtasks.status import ScheduleStatus
-from django_bgtasks.store.reports import listing
+from django_bgtasks.store.reports.search import containing
 from django_bgtasks.store.schedules import declarations, editing
 
 if TYPE_CHECKING:
@@ -88,18 +88,18 @@ class ScheduleAdmin(_ModelAdmin):
     ) -> tuple[QuerySet[Schedule], bool]:
         """Match every word and every quoted phrase, ignoring case on all databases."""
         for phrase, word in re.findall(r'"([^"]+)"|(\S+)', search_term):
-            queryset = queryset.filter(listing.containing(phrase or word, self.search_fields))
+            queryset = queryset.filter(containing(phrase or word, self.search_fields))
         return queryset, False
 
     def get_urls(self) -> list[URLPattern]:
-        def post_path(route: str, view: View, name: str) -> URLPattern:
-            guarded = self.admin_site.admin_view(require_POST(view))
+        def own_path(route: str, view: View, name: str) -> URLPattern:
+            guarded = self.admin_site.admin_view(view)
             return path(route, guarded, name=f"django_bgtasks_schedule_{name}")
 
         return [
-            post_path("preview/", self.preview_view, "preview"),
-            post_path("<int:pk>/preview/", self.preview_view, "preview"),
-            post_path("<int:pk>/act/", self.action_view, "act"),
+            own_path("preview/", require_POST(self.preview_view), "preview"),
+            own_path("<int:pk>/preview/", require_POST(self.preview_view), "preview"),
+            own_path("<int:pk>/act/", self.action_view, "act"),
             *super().get_urls(),
         ]
 
@@ -169,10 +169,15 @@ class ScheduleAdmin(_ModelAdmin):
     def action_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         if not self.has_change_permission(request):
             raise PermissionDenied
+        back = HttpResponseRedirect(admin_url(self.admin_site, "schedule_change", pk))
+        if request.method != "POST":
+            # The login after an expired session leads here, and so does Back to a question.
+            messages.warning(request, _("That page had expired, so nothing was changed."))
+            return back
         if (action := request.POST.get("action", "")) not in _ACTIONS:
             raise Http404
         question = getattr(self, action)(request, self.get_queryset(request).filter(pk=pk))
-        return question or HttpResponseRedirect(admin_url(self.admin_site, "schedule_change", pk))
+        return question or back
 
     @admin.action(description=_("Enable the selected schedules"), permissions=["change"])
     def enable(self, request: HttpRequest, queryset: QuerySet[Schedule]) -> HttpResponse | None:

@@ -121,9 +121,23 @@ def test_run_now_asks_about_edits_and_a_double_click_is_one_run(page, visit):
     save(page)
     assert (Schedule.objects.get().every, Task.objects.count()) == (timedelta(hours=2), 0)
 
-    run_now.click()
+    run_now.dblclick(delay=30)
     expect(page.get_by_text("Enqueued a run")).to_have_count(1)
     assert (Task.objects.count(), questions) == (1, [])
+
+
+def test_a_button_pressed_after_the_session_expired_leads_to_a_login_and_back(page, visit):
+    visit(make())
+    address = page.url
+    page.context.clear_cookies(name="sessionid")
+
+    page.get_by_role("button", name="Run now").click()
+    page.get_by_label("Username").fill("admin")
+    page.get_by_label("Password").fill("password")
+    page.get_by_role("button", name="Log in").click()
+
+    expect(page.get_by_text("nothing was changed")).to_be_visible()
+    assert (page.url, Task.objects.count()) == (address, 0)
 
 
 def test_two_tabs_keep_each_others_edits_and_report_a_conflict(page, visit):
