@@ -104,6 +104,15 @@ def arguments():
     assert finish(echo.enqueue(money)).result == money
 
 
+def waiting():
+    order, shipped = echo.enqueue(), []
+    run(2, order=order, reserve_stock=int, ship=lambda *given: shipped.append(given))
+    assert finish(Task.objects.for_ref(order).get()).status == "succeeded"
+    assert shipped == [(order.pk, {"amount": 5})]
+    run(send_reminder=int)
+    assert finish(shop.remind_and_wait.enqueue(7)).error.type == "TimeoutError"
+
+
 def failures():
     run(3)
     assert finish(shop.sync_stock.enqueue("not listed yet")).attempts == 4

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tests.chaos import CONCURRENCY, ITEMS, RESUME_WITHIN, STARTS_A_SECOND
 
-ATOMIC = ("atomic", "hostage")
+ATOMIC = ("atomic", "sending", "hostage")
 # A body reads the clock a little after the worker has let it begin.
 RATE_SLACK = 0.1
 

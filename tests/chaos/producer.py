@@ -119,5 +119,8 @@ class Producer:
             batch.add(kinds, chance.randrange(KEYS), fair_key=fair_key)
         if chance.random() < 0.3:
             batch.add([tasks.rated] * (STARTS_A_SECOND + 4), chance.randrange(KEYS))
+        receivers = batch.add([tasks.waiting] * 3)
+        Task.objects.filter(pk__in=receivers).send("paid", "early")
+        batch.add([tasks.sending], receivers, run_after=chance.choice([0, 0.1, 1]))
         root = batch.add(some(1), depends_on=self._tail)
         batch.add(some(1), depends_on=batch.add(some(6), depends_on=root))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from django_bgtasks import Snooze, background_task, current_task
+from django_bgtasks.models import Task
 from tests.chaos import CONCURRENCY, ITEMS, STARTS_A_SECOND
 from tests.chaos.models import Effect
 from tests.ledger import PATH_VARIABLE, Ledger, record
@@ -79,6 +80,26 @@ def resuming(number):
         for item in current_task().iterate(range(ITEMS), save_every=0):
             record("item", number=number, attempt=result, process=PROCESS, item=item)
             time.sleep(0.01)
+        return result
+
+
+@task
+def waiting(number):
+    """Gets a value from its enqueuer and one from a `sending` task. A lost one leaves it waiting."""
+    with attempt(number) as result:
+        assert current_task().wait_for("paid") == "early"
+        current_task().sleep("nap", 0.05)
+        assert current_task().wait_for("paid", key=2) == "late"
+        assert current_task().wait_for("packed") == "once"
+        return result
+
+
+@background_task(backoff=1, atomic=True)
+def sending(number, receivers):
+    with attempt(number) as result:
+        Effect.objects.create(number=number)
+        Task.objects.filter(pk__in=receivers).send("paid", "late")
+        Task.objects.filter(pk__in=receivers).send("packed", "once")
         return result
 
 
