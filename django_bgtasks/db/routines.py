@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -18,15 +18,25 @@ from django_bgtasks.db import postgres
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.sql import fetch, fetch_by_index
 
-_PREFIX = "bgtasks_routine_"
+PREFIX = "bgtasks_routine_"
 _LIST = f"""
     SELECT proname, has_function_privilege(oid, 'EXECUTE') FROM pg_proc
-    WHERE proname ~ '^{_PREFIX}' AND pg_function_is_visible(oid)"""
+    WHERE proname ~ '^{PREFIX}' AND pg_function_is_visible(oid)"""
 # With only indexes to choose from, a plan that was made for an empty table suits a full one too.
 _SETTINGS = "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off"
 
 # The functions that each of the driver's connections may call.
 _callable: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+
+
+class Installable(Protocol):
+    """A function or a procedure, whose name begins with `PREFIX`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def create_sql(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Routine:
 
     @cached_property
     def name(self) -> str:
-        return _PREFIX + sha256(self.definition.encode()).hexdigest()[:16]
+        return PREFIX + sha256(self.definition.encode()).hexdigest()[:16]
 
     @cached_property
     def definition(self) -> str:
@@ -53,6 +63,10 @@ class Routine:
         return f"""({", ".join(self.parameters.values())}) RETURNS TABLE ({columns})
             LANGUAGE plpgsql {_SETTINGS} AS $$ BEGIN RETURN QUERY {body}; END $$"""
 
+    @property
+    def create_sql(self) -> str:
+        return f"CREATE FUNCTION {self.name}{self.definition}"
+
     @cached_property
     def _call(self) -> str:
         return f"SELECT * FROM {self.name}({', '.join(f'%({name})s' for name in self.parameters)})"
@@ -60,15 +74,18 @@ class Routine:
     def _is_callable(self) -> bool:
         db = queue_connection()
         # Only a worker's own connections last long enough to repay a function's slow first call.
-        if not postgres.is_tuned(db):
-            return False
-        if db.connection is None or db.connection not in _callable:
-            names = {name for name, is_allowed in fetch(_LIST) if is_allowed}
-            _callable[db.connection] = names
-        return self.name in _callable[db.connection]
+        return postgres.is_tuned(db) and self.name in callable_on(db)
 
 
-def install(db: BaseDatabaseWrapper, routines: Iterable[Routine]) -> None:
+def callable_on(db: BaseDatabaseWrapper) -> set[str]:
+    """Return the names that the queue's connection may call. It asks once for each session."""
+    if db.connection is None or (names := _callable.get(db.connection)) is None:
+        names = {name for name, is_allowed in fetch(_LIST) if is_allowed}
+        _callable[db.connection] = names
+    return names
+
+
+def install(db: BaseDatabaseWrapper, routines: Iterable[Installable]) -> None:
     """Create the functions that are missing. Older ones stay, as older workers may be running.
 
     Once the task table is gone, remove them all.
@@ -78,9 +95,8 @@ def install(db: BaseDatabaseWrapper, routines: Iterable[Routine]) -> None:
         installed = dict(cursor.fetchall())
         cursor.execute("SELECT to_regclass('bgtasks_task') IS NOT NULL")
         if cursor.fetchone()[0]:
-            missing = [each for each in routines if each.name not in installed]
-            statements = [f"CREATE FUNCTION {each.name}{each.definition}" for each in missing]
+            statements = [each.create_sql for each in routines if each.name not in installed]
         else:
-            statements = [f"DROP FUNCTION {db.ops.quote_name(name)}" for name in installed]
+            statements = [f"DROP ROUTINE {db.ops.quote_name(name)}" for name in installed]
         for statement in statements:
             cursor.execute(statement)

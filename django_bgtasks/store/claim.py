@@ -27,6 +27,7 @@ from django_bgtasks.db.sql import (
     tasks_by,
 )
 from django_bgtasks.db.transactions import for_update, transactional
+from django_bgtasks.store import inserts
 from django_bgtasks.store.attempt import ISOLATE_AFTER, Attempt, Claim
 from django_bgtasks.store.blocking import limits, turns, unique
 
@@ -156,7 +157,7 @@ def claim(request: Request) -> Batch:
 
 
 def install_routines(using: str) -> None:
-    """Give PostgreSQL a function for each of the claims that a worker usually makes."""
+    """Give PostgreSQL a routine for each of the usual claims, and one for the usual insert."""
     db = connections[using]
     if using == queue_alias() and (dialect := dialect_of(db)).has_batch_statements:
         requests = [
@@ -165,7 +166,8 @@ def install_routines(using: str) -> None:
             for skips in (False, True)
         ]
         rules = [_rules(request, dialect) for request in requests]
-        routines.install(db, map(postgres_batches.claim_routine, rules))
+        claims = map(postgres_batches.claim_routine, rules)
+        routines.install(db, [*claims, inserts.procedure(dialect)])
 
 
 def ready_queues() -> dict[str, bool]:

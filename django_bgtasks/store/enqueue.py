@@ -29,6 +29,8 @@ def enqueue(call: Call) -> Task:
     options = call.options
     if options.depends_on or options.is_limited or options.is_fair:
         return _enqueue_blocked(call)
+    if call.unique_key is None:
+        return cast(Task, _insert(call, queue_connection(), {}))
     return _enqueue_directly(call) or _enqueue_as_batch(call)
 
 

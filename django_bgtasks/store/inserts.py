@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cache, lru_cache
 from itertools import islice
+from operator import itemgetter
 from time import time
 from typing import Any
 
@@ -14,6 +15,7 @@ from django_bgtasks.conf import settings
 from django_bgtasks.db import clock, notify, queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.dialect import BulkInsert, Dialect
+from django_bgtasks.db.procedures import Procedure
 from django_bgtasks.db.travel import moved_time
 from django_bgtasks.models import Task
 from django_bgtasks.store import next_status
@@ -29,6 +31,17 @@ _FIRST_CHUNK_ROWS = 1000
 _CHUNK_ROWS = 5000
 # Escaped, and at four bytes a character, this still fits MariaDB's default packet of 16 MB.
 _CHUNK_CHARACTERS = 2_000_000
+# Each further argument would slow down every call.
+_PROCEDURE_COLUMNS = {
+    "name": "text",
+    "queue_name": "text",
+    "payload": "text",
+    "keep": "float8",
+    "priority": "smallint",
+    "claim_order": "smallint",
+    "terms": "text",
+    "ref": "text",
+}
 
 
 class RowTemplate:
@@ -126,6 +139,23 @@ def _defaults() -> dict[str, object]:
     }
 
 
+@lru_cache(maxsize=2)
+def procedure(dialect: Dialect) -> Procedure:
+    """Return the procedure that inserts a task which is ready at once, and has few options."""
+    values = {name: f"%({name})s" for name in _PROCEDURE_COLUMNS}
+    values |= {"status": "'ready'"} | dict.fromkeys(["created_at", "run_after"], dialect.now_sql())
+    sql = f"{_insert_sql(values)} {_returning_sql(dialect)}"
+    return Procedure("insert_task", sql, _PROCEDURE_COLUMNS, ("bigint", "timestamp"))
+
+
+def _insert_sql(values: Mapping[str, str]) -> str:
+    return f"INSERT INTO bgtasks_task ({', '.join(values)}) VALUES ({', '.join(values.values())})"
+
+
+def _returning_sql(dialect: Dialect) -> str:
+    return f"RETURNING id, {dialect.utc_sql('created_at')}"
+
+
 class SingleInsert:
     """The INSERT of one row, with all that is the same for each call worked out beforehand.
 
@@ -134,32 +164,46 @@ class SingleInsert:
 
     def __init__(self, options: EnqueueOptions, dialect: Dialect, *keys: str) -> None:
         db = queue_connection()
-        self.template = template_of(options)
-        self._row = _defaults() | self.template.columns
+        self.template = template = template_of(options)
+        self._row = _defaults() | template.columns
+        self._later = {name: moment for name, moment in template.moments.items() if moment}
         self._can_return = db.features.can_return_columns_from_insert
-        self._params: list[Any] = []
-        # With the defaults written out, PostgreSQL need not look up and parse each of them.
-        values = {name: self._value_sql(v) for name, v in self._row.items() if v is not None}
-        for name, moment in self.template.moments.items():
+
+        values, self._times = {}, list[object]()
+        for name, moment in template.moments.items():
             if isinstance(moment, datetime):
-                values[name] = self._value_sql(clock.to_database(moment, db))
+                values[name] = "%s"
+                self._times.append(clock.to_database(moment, db))
             else:
-                values[name] = dialect.now_sql(self._param(moment) if moment else None)
-        values |= dict.fromkeys(["payload", *keys], "%s")
-        self._sql = "INSERT INTO bgtasks_task ({}) VALUES ({})".format(
-            ", ".join(values), ", ".join(values.values())
-        )
+                values[name] = dialect.now_sql("%s" if moment else None)
+                self._times += [moment] if moment else []
+        # With the defaults written out, PostgreSQL need not look up and parse each of them.
+        columns = {name: _value_sql(v) for name, v in self._row.items() if v is not None}
+        columns |= dict.fromkeys(["payload", *keys], "%s") | {"status": f"'{self._row['status']}'"}
+        sql = _insert_sql(values | columns)
         if "unique_key" in keys:
-            self._sql += f" {dialect.on_duplicate_sql('NOTHING')}"
+            sql += f" {dialect.on_duplicate_sql('NOTHING')}"
         if self._can_return:
-            self._sql += f" RETURNING id, {dialect.utc_sql('created_at')}"
+            sql += f" {_returning_sql(dialect)}"
+        self._insert = self._call = sql, _placeholders(columns)
+
+        self._procedure = None
+        # Any other status than "ready" comes with a time, or with the column `waiting_for`.
+        is_usual = {*template.columns, *keys, *self._later} <= {*_PROCEDURE_COLUMNS, "status"}
+        if is_usual and dialect.has_batch_statements:
+            self._procedure = procedure(dialect)
+            arguments = {name: columns.get(name, "NULL") for name in _PROCEDURE_COLUMNS}
+            self._call = self._procedure.call_sql(arguments), _placeholders(arguments)
 
     def run(
         self, db: BaseDatabaseWrapper, payload: str, keys: Mapping[str, str | None]
     ) -> Task | None:
         """Insert the row and return its task, or None if its `unique_key` is taken."""
+        values = {**self._row, **keys, "payload": payload}
         with db.cursor() as cursor:
-            cursor.execute(self._sql, [*self._params, payload, *keys.values()])
+            is_called = self._procedure is not None and self._procedure.is_worth_calling(db)
+            sql, params_from = self._call if is_called else self._insert
+            cursor.execute(sql, [*self._times, *params_from(values)])
             if not self._can_return and cursor.rowcount:
                 # MySQL has no RETURNING, and nor had SQLite before 3.35.
                 sql = "SELECT id, created_at FROM bgtasks_task WHERE id = %s"
@@ -167,24 +211,22 @@ class SingleInsert:
             inserted = cursor.fetchall()
         if not inserted:
             return None
-        [(task_id, created_at)] = inserted
-        values = self._row.copy()
-        values.update(keys, id=task_id, payload=payload)
+        [(values["id"], created_at)] = inserted
         now = clock.from_database(created_at)
-        shown = clock.as_shown(now)
-        for name, moment in self.template.moments.items():
-            values[name] = clock.as_shown(instant(now, moment)) if moment else shown
+        values["created_at"] = values["run_after"] = clock.as_shown(now)
+        for name, moment in self._later.items():
+            values[name] = clock.as_shown(instant(now, moment))
         return as_task(values, db)
 
-    def _value_sql(self, value: object) -> str:
-        if isinstance(value, int | float):
-            # In quotes it is read as the column's type, with no cast to plan. Adding makes True 1.
-            return f"'{value + 0}'"
-        return self._param(value)
 
-    def _param(self, value: object) -> str:
-        self._params.append(value)
-        return "%s"
+def _value_sql(value: object) -> str:
+    # In quotes a number is read as the column's type, with no cast to plan. Adding makes True 1.
+    return f"'{value + 0}'" if isinstance(value, int | float) else "%s"
+
+
+def _placeholders(values: Mapping[str, str]) -> Callable[[Mapping[str, object]], Sequence[object]]:
+    """Return a function that picks from a row the parameters for the SQL in `values`."""
+    return itemgetter(*[name for name, sql in values.items() if sql == "%s"])
 
 
 single_insert = lru_cache(maxsize=256)(SingleInsert)

@@ -1,6 +1,7 @@
 """Hands prepared calls to the store, which is imported late as it needs the models."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import TYPE_CHECKING
 
 from django_bgtasks.conf import settings
@@ -11,10 +12,16 @@ if TYPE_CHECKING:
     from django_bgtasks.models import Task
 
 
-def enqueue_one(call: Call) -> "Task":
+@cache
+def _load_enqueue() -> Callable[[Call], "Task"]:
+    # An import statement in each call would take as long as encoding its arguments.
     from django_bgtasks.store import enqueue
 
-    task = enqueue.enqueue(call)
+    return enqueue.enqueue
+
+
+def enqueue_one(call: Call) -> "Task":
+    task = _load_enqueue()(call)
     if settings.EAGER:
         eager.run([task.pk])
         task.refresh_from_db()

@@ -1,0 +1,50 @@
+"""Keeps a statement of the site's in a PL/pgSQL procedure, as `routines` does for a worker's.
+
+Unlike a function in a SELECT, a CALL is not planned, and no pooler sends it to a standby.
+"""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from weakref import WeakKeyDictionary
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_bgtasks.db import routines
+
+# A session's first call takes as long as some fifty more save. By default, Django opens a session
+# for each request, so only one that has run the statement this often takes to the procedure.
+_WORTHWHILE_AFTER = 100
+
+
+class Procedure:
+    """A statement that returns one row, with the SQL types of its placeholders and columns."""
+
+    def __init__(
+        self, label: str, sql: str, parameters: Mapping[str, str], returns: tuple[str, ...]
+    ) -> None:
+        self.parameters = parameters
+        body = sql % {name: f"${n}" for n, name in enumerate(parameters, 1)}
+        results = [f"column_{n}" for n in range(len(returns))]
+        declared = [*parameters.values(), *map("OUT {} {}".format, results, returns)]
+        definition = f"""({", ".join(declared)})
+            LANGUAGE plpgsql AS $$ BEGIN {body} INTO {", ".join(results)}; END $$"""
+        self.name = f"{routines.PREFIX}{label}_{sha256(definition.encode()).hexdigest()[:8]}"
+        self.create_sql = f"CREATE PROCEDURE {self.name}{definition}"
+        self._results = ["NULL"] * len(returns)
+        # By the driver's connection.
+        self._times_asked: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+
+    def call_sql(self, values: Mapping[str, str]) -> str:
+        """Return the call, given SQL for the value of each placeholder."""
+        arguments = [values[name] for name in self.parameters]
+        return f"CALL {self.name}({', '.join(arguments + self._results)})"
+
+    def is_worth_calling(self, db: BaseDatabaseWrapper) -> bool:
+        """Return whether a connected `db` should call it in place of running the statement."""
+        # Whoever counts or inspects queries must see the same ones each time.
+        if db.execute_wrappers or db.queries_logged:
+            return False
+        if (times := self._times_asked.get(db.connection, 0)) < _WORTHWHILE_AFTER:
+            self._times_asked[db.connection] = times + 1
+            return False
+        return self.name in routines.callable_on(db)
