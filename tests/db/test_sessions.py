@@ -250,3 +250,65 @@ def test_the_queues_transactions_read_committed_under_a_stricter_default():
 
     with queue_transaction():
         assert ask("SHOW transaction_isolation") == "read committed"
+
+
+def enqueue_until_the_session_is_long():
+    """Return the session's last statement, which is an enqueue's."""
+    with transaction.atomic():
+        for number in range(150):
+            echo.enqueue(number)
+        with connection.copy().temporary_connection() as other:
+            pid = connection.connection.info.backend_pid
+            other.execute("SELECT query FROM pg_stat_activity WHERE pid = %s", [pid])
+            return other.fetchone()[0]
+
+
+@on_postgres
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"server_side_binding": True, "prepare_threshold": 0}],
+    ids=["default", "prepared statements"],
+)
+@pytest.mark.parametrize(
+    "using",
+    [
+        {},
+        {"queue_name": AWKWARD, "priority": -7, "retries": 1, "ref": AWKWARD},
+        {"title": "A title", "expires": 60},
+        {"run_after": 60},
+    ],
+)
+def test_a_long_session_calls_a_procedure_and_stores_the_same_rows(monkeypatch, options, using):
+    monkeypatch.setitem(connection.settings_dict, "OPTIONS", options)
+    first = echo.using(**using).enqueue(AWKWARD)
+    assert enqueue_until_the_session_is_long().startswith("CALL")
+    last = echo.using(**using).enqueue(AWKWARD)
+
+    early, late = (Task.objects.values().get(pk=task.pk) for task in (first, last))
+    assert {name: getattr(last, name) for name in late} == late
+    different = {name for name in late if late[name] != early[name]}
+    assert different <= {"id", "created_at", "run_after", "expires_at"}
+    assert late["run_after"] - late["created_at"] == early["run_after"] - early["created_at"]
+
+
+@on_postgres
+def test_a_long_session_still_shows_its_inserts_to_a_test_and_can_roll_them_back():
+    enqueue_until_the_session_is_long()
+    with transaction.atomic():
+        undone = echo.enqueue()
+        with CaptureQueriesContext(connection) as queries:
+            echo.enqueue()
+        transaction.set_rollback(True)
+
+    assert [query["sql"].split()[0] for query in queries] == ["INSERT"]
+    assert not Task.objects.filter(pk__gte=undone.pk).exists()
+
+
+@on_postgres
+def test_a_database_that_was_restored_without_the_procedure_still_takes_tasks():
+    name = ask("SELECT proname FROM pg_proc WHERE proname ~ '^bgtasks.*insert_task'")
+    ask(f"ALTER PROCEDURE {name} RENAME TO set_aside")
+    try:
+        assert enqueue_until_the_session_is_long().startswith("INSERT")
+    finally:
+        ask(f"ALTER PROCEDURE set_aside RENAME TO {name}")
