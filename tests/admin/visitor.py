@@ -32,7 +32,7 @@ class Page(HTMLParser):
         if tag == "form":
             self._form = {"action": attrs.get("action", self.path), "data": {}}
         elif tag == "input" and attrs["type"] == "hidden":
-            self._form["data"].setdefault(attrs["name"], []).append(attrs["value"])
+            self._form["data"].setdefault(attrs["name"], []).append(attrs.get("value", ""))
         elif tag == "input" and attrs.get("name") == "task":
             self.boxes[int(attrs["value"].split(":")[0])] = attrs["value"]
         elif tag == "a":
