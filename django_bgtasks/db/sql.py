@@ -79,6 +79,14 @@ def id_list(ids: Iterable[int]) -> str:
     return ",".join(map(str, ids))
 
 
+def has_id(ids: Iterable[int]) -> str:
+    """Return SQL for `id IN (...)`, in a form that is quick to plan for thousands of ids."""
+    if queue_dialect().has_arrays:
+        # The subquery hides the ids from the planner, which would estimate each of them.
+        return f"id = ANY((SELECT '{{{id_list(ids)}}}'::bigint[])::bigint[])"
+    return f"id IN ({id_list(ids)})"
+
+
 def marks(values: Sized) -> str:
     """Return a placeholder for each of `values`."""
     return ", ".join(["%s"] * len(values))
