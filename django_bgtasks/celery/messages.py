@@ -80,8 +80,8 @@ class Envelope(msgspec.Struct):
             args, kwargs, canvas = self._load_body(base64.b64decode(self.body), accept)
             if crc32(payload.encode()) != self.shown:
                 args, kwargs = codec.decode_call(payload)
-        elif not self.headers or codec.needs_database(payload):
-            # Ours, from a schedule or a person, rather than Celery's.
+        elif not self.headers or codec.needs_database(payload) or _is_plain(payload, accept):
+            # Either it is ours, from a schedule or a person, or our quicker decoder reads it alike.
             args, kwargs = codec.decode_call(payload)
             canvas = self.canvas and serialization.loads(self.canvas, _JSON, "utf-8", accept=accept)
         else:
@@ -115,6 +115,12 @@ class Envelope(msgspec.Struct):
 
 
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
+
+
+def _is_plain(payload: str, accept: Collection[str]) -> bool:
+    # kombu has no public way to tell whether a project has registered a JSON decoder of its own.
+    is_standard = serialization.registry._decoders[_JSON] is json.loads
+    return is_standard and _JSON in accept and "__type__" not in payload
 
 
 def split(message: Mapping[str, Any], accept: Collection[str]) -> tuple[str, Envelope]:

@@ -1,9 +1,11 @@
 """Celery's calls become ordinary tasks, and `run_tasks()` runs them as Celery's worker would."""
 
 import asyncio
+import json
 import math
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from uuid import UUID
 
 import pytest
@@ -14,6 +16,7 @@ from django.urls import reverse
 from django.utils import timezone
 from kombu import Exchange, Queue
 from kombu.exceptions import ContentDisallowed, EncodeError
+from kombu.serialization import register, register_json
 
 from django_bgtasks import registry
 from django_bgtasks.models import Task
@@ -178,6 +181,21 @@ def test_a_pickle_is_shown_but_decoded_only_if_it_is_accepted(make_app):
     assert Task.objects.for_ref(refused.id).get().status == "failed"
     assert accepted.get() == ({1}, 2)
     assert Task.objects.for_ref(accepted.id).get().args == ("{1}", 2)
+
+
+@pytest.mark.once
+def test_json_is_read_by_the_projects_own_decoder_and_only_if_it_is_accepted(make_app):
+    refused = declare(make_app(accept_content=["pickle"]), "refusing", repr).delay(1.5)
+    exact = declare(make_app(), "exact", repr).delay(1.5)
+
+    register("exact", None, partial(json.loads, parse_float=Decimal), "application/json")
+    try:
+        run_tasks()
+    finally:
+        register_json()
+
+    assert Task.objects.for_ref(exact.id).get().result == "Decimal('1.5')"
+    assert "ContentDisallowed" in Task.objects.for_ref(refused.id).get().error_type
 
 
 def test_a_sender_without_the_code_still_gets_the_tasks_own_options(make_app):
