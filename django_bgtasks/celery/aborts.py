@@ -38,24 +38,26 @@ def report_aborted(task_ids: list[int]) -> None:
 
 def as_exception(row: Task) -> Exception:
     """Return the exception by which Celery knows the way in which a task ended."""
-    error = row.error
+    error: Exception
     if row.status == Status.CANCELLED:
-        if row.error_type == aborts.EXPIRED:
-            return exceptions.TaskRevokedError("expired")  # type: ignore[no-any-return]
-        reason = "terminated" if _was_terminated(row) else "revoked"
-        return exceptions.TaskRevokedError(reason)  # type: ignore[no-any-return]
-    if row.error_type == aborts.TIMEOUT:
-        return exceptions.TimeLimitExceeded(_time_limit(row))  # type: ignore[no-any-return]
-    if row.error_type == aborts.UNKNOWN:
-        return exceptions.NotRegistered(row.name)  # type: ignore[no-any-return]
-    if row.error_type in (*aborts.LOST, aborts.RESULT_LOST):
-        return exceptions.WorkerLostError(str(error))  # type: ignore[no-any-return]
-    return Exception(str(error))
+        error = exceptions.TaskRevokedError(_why_revoked(row))
+    elif row.error_type == aborts.TIMEOUT:
+        error = exceptions.TimeLimitExceeded(_time_limit(row))
+    elif row.error_type == aborts.UNKNOWN:
+        error = exceptions.NotRegistered(row.name)
+    elif row.error_type in (*aborts.LOST, aborts.RESULT_LOST):
+        error = exceptions.WorkerLostError(str(row.error))
+    else:
+        error = Exception(str(row.error))
+    return error
 
 
-def _was_terminated(row: Task) -> bool:
-    error = row.error
-    return error is not None and error.type != "Retry" and error.message != attempts.REVOKED
+def _why_revoked(row: Task) -> str:
+    if row.error_type == aborts.EXPIRED:
+        return "expired"
+    was_stopped = row.error_type in ("TaskCancelled", *aborts.LOST)
+    has_begun = was_stopped and row.error is not None and row.error.message != attempts.REVOKED
+    return "terminated" if has_begun else "revoked"
 
 
 def _time_limit(row: Task) -> float | None:

@@ -3,6 +3,7 @@
 import socket
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any, NoReturn
 from uuid import uuid4
@@ -20,6 +21,7 @@ from django_bgtasks.celery import apps, control, messages, requests, soft_limits
 from django_bgtasks.celery.messages import Envelope, Request
 from django_bgtasks.celery.sending import Sending
 from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.travel import real_monotonic
 from django_bgtasks.exceptions import Fail, Retry, Snooze, TaskCancelled
 from django_bgtasks.models import Task
 from django_bgtasks.store import actions
@@ -33,6 +35,12 @@ IGNORED = "celery.exceptions.Ignore"
 REVOKED = "The task was revoked before it began."
 HOSTNAME = control.node_name(socket.gethostname())
 _UNSET = object()
+_NO_LIMIT = nullcontext()
+_TRUSTED_FOR, _OUTAGE_PATIENCE = 0.5, 30.0
+
+
+class TracerFailed(Fail):
+    """Celery could not store a task's outcome or send its callbacks, as in an outage."""
 
 
 class Run:
@@ -47,6 +55,7 @@ class Run:
         # Whether its result may be left to its row. It is not once it has stored another state.
         self.has_own_row = has_own_row
         self.has_returned = self.is_retrying = False
+        self.connected_at = real_monotonic()
         self.result: object = _UNSET
         # The messages that carry the task on. They are sent once its body has ended.
         self.successors: list[Sending] = []
@@ -75,7 +84,27 @@ def send(message: Sending) -> None:
     if (run := current()) is not None and run.is_carried_on_by(message):
         run.successors.append(message)
     else:
+        check_connection()
         message.enqueue()
+
+
+def check_connection() -> None:
+    """Replace a connection that was lost while a task ran, waiting a while for the database.
+
+    To try a write again instead could send a task twice, as only the reply may have been lost.
+    """
+    run = current()
+    if run is None or (now := real_monotonic()) < run.connected_at + _TRUSTED_FOR:
+        return
+    db = queue_connection()
+    while not db.in_atomic_block and real_monotonic() < now + _OUTAGE_PATIENCE:
+        with suppress(Error):
+            db.ensure_connection()
+            if db.is_usable():
+                break
+            db.close()
+        time.sleep(0.1)
+    run.connected_at = real_monotonic()
 
 
 class Revocations:
@@ -128,22 +157,29 @@ class Caller:
         _revocations.check(attempt, run.celery_id)
         if signals.task_received.receivers:
             signals.task_received.send(sender=None, request=requests.build(self._task, request))
-        call = run.celery_id, request["args"], request["kwargs"], request
-        if soft_limit := request["timelimit"][1] or self._soft_limit:
-            with soft_limits.limit(soft_limit):
-                result, info, _, _ = self._trace(*call)
-        else:
-            result, info, _, _ = self._trace(*call)
-        if info is not None and info.state == states.RETRY and run.successors:
-            self._retry(attempt, run, info.retval)
-        for message in run.successors:
-            message.enqueue()
+        result, info = self._run_tracer(run)
+        if run.successors:
+            check_connection()
+            if info is not None and info.state == states.RETRY:
+                self._retry(attempt, run, info.retval)
+            for message in run.successors:
+                message.enqueue()
         if info is not None:
             return self._end_early(run, info, result)
         if run.result is not _UNSET:
             return run.result
         is_ignored = request["ignore_result"] or self._task.ignore_result
         return None if result is None or is_ignored else messages.shown(result)
+
+    def _run_tracer(self, run: Run) -> tuple[object, trace.TraceInfo | None]:
+        request = run.request
+        soft_limit = request["timelimit"][1] or self._soft_limit
+        try:
+            with soft_limits.limit(soft_limit) if soft_limit else _NO_LIMIT:
+                traced = self._trace(run.celery_id, request["args"], request["kwargs"], request)
+        except Exception as error:
+            raise TracerFailed(f"{type(error).__name__}: {error}") from error
+        return traced.retval, traced.info
 
     def _open(self, attempt: Attempt, envelope: Envelope) -> Request:
         try:

@@ -14,6 +14,7 @@ from celery.utils.functional import _regen
 from django.db import Error
 from kombu.utils.encoding import ensure_bytes
 
+from django_bgtasks.celery import attempts
 from django_bgtasks.celery.blocking import off_event_loop
 from django_bgtasks.db.transactions import transactional
 from django_bgtasks.store.celery import chords
@@ -58,6 +59,7 @@ class Chords(Backend):  # type: ignore[misc]
     ) -> None:
         if not (request.group and request.id):
             return
+        attempts.check_connection()
         part = Part(request.id, state, self.encode_result(result, state))
         if (error := self._add_part(request, part)) is not None:
             try:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from celery import Celery
+from celery import Celery, states
+from celery.backends.base import DisabledBackend
 from django.db.models import QuerySet
 from kombu.utils.functional import maybe_list
 
@@ -60,14 +61,15 @@ def revoke(app: Celery, celery_ids: list[str], *, terminate: bool) -> None:
     statuses = (*PENDING, Status.RUNNING) if terminate else PENDING
     for batch in batches(celery_ids):
         actions.cancel(_celery_tasks(*statuses).filter(ref__in=batch))
-        found = rows.latest(batch, "status")
+        found = rows.latest(batch)
         for celery_id in batch:
             row = found.get(celery_id)
             # It may be a later step of a chain, or a running task that is about to retry.
-            if row is None or not row.has_ended:
+            if row is None or row.finished_at is None:
                 records.revoke(celery_id)
-            if row is None:
-                app.backend.mark_as_revoked(celery_id, "revoked")
+            if row is None and not isinstance(app.backend, DisabledBackend):
+                if app.backend.get_state(celery_id) not in states.READY_STATES:
+                    app.backend.mark_as_revoked(celery_id, "revoked")
 
 
 @off_event_loop

@@ -24,7 +24,6 @@ from django_bgtasks.celery import aborts, attempts, chords
 from django_bgtasks.celery.blocking import off_event_loop
 from django_bgtasks.celery.messages import NO_MESSAGE, Envelope
 from django_bgtasks.codec.plain import dump_if_plain
-from django_bgtasks.db import clock
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.sql import batches
 from django_bgtasks.db.travel import real_monotonic
@@ -39,10 +38,6 @@ Meta = dict[str, Any]
 _IDS_AT_ONCE = 500
 _LONGEST_PAUSE = 0.1
 _FORGOTTEN = "is_forgotten"
-_COLUMNS = (
-    *("status", "error_type", "terms", "encoded_result"),
-    *("created_at", "run_after", "started_at", "finished_at"),
-)
 
 
 class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
@@ -92,6 +87,7 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
     @off_event_loop
     def _write(self, celery_id: str, name: str, value: object) -> None:
         data = ensure_bytes(self.encode(value))
+        attempts.check_connection()
         records.write(records.digest(celery_id), name, data, keep=self.expires)
 
     def _forget(self, task_id: str) -> None:
@@ -103,28 +99,26 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
     @off_event_loop
     def _read(self, celery_ids: list[str]) -> dict[str, Meta]:
         # Rows first: a task writes its record before its row is finished.
-        found = rows.latest(celery_ids, *_COLUMNS)
+        found = rows.latest(celery_ids)
         stored = records.read(records.STATE, celery_ids)
         return {each: self._meta(each, found.get(each), stored.get(each)) for each in celery_ids}
 
-    def _meta(self, celery_id: str, row: Task | None, record: records.Record | None) -> Meta:
+    def _meta(self, celery_id: str, row: rows.Row | None, record: records.Record | None) -> Meta:
         meta: Meta = self.decode_result(record.value) if record else _pending(celery_id)
         is_final = meta.pop(_FORGOTTEN, False) or meta["status"] in states.READY_STATES
         if row is None:
             return meta
         if record and is_final:
-            began = (row.started_at or row.created_at) if row.has_ended else row.run_after
-            if record.stored_at >= began:
+            if record.stored_at >= row.since:
                 return meta
             # It is from before someone retried the task, or used its id again.
             meta = _pending(celery_id)
         return self._meta_of_row(row) or meta
 
-    def _meta_of_row(self, row: Task) -> Meta | None:
+    def _meta_of_row(self, row: rows.Row) -> Meta | None:
         """Return the state that a row tells of, if it has ended and has a result to give."""
-        if row.finished_at is None:
+        if (finished_at := row.finished_at) is None:
             return None
-        finished_at = clock.aware(row.finished_at)
         if self.expires and time.time() - finished_at.timestamp() > self.expires:
             return None
         envelope = Envelope.decode(StoredOptions.decode(row.terms).message or NO_MESSAGE)
@@ -135,14 +129,15 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
                 return None
         else:
             state = states.REVOKED if row.status == Status.CANCELLED else states.FAILURE
-            result, traceback = aborts.as_exception(row), (row.error and row.error.traceback)
+            task = Task.rows.get(pk=row.id)
+            result, traceback = aborts.as_exception(task), (task.error and task.error.traceback)
         if self.app.conf.result_extended:
             with suppress(KombuError):
-                request = envelope.open(row.payload, self.accept)
+                request = envelope.open(Task.rows.get(pk=row.id).payload, self.accept)
         meta: Meta = self._get_result_meta(result, state, traceback or None, Context(request))
         return meta | {"task_id": row.ref, "date_done": finished_at.isoformat()}
 
-    def _result_in(self, row: Task) -> object:
+    def _result_in(self, row: rows.Row) -> object:
         text = row.encoded_result
         return text and serialization.loads(text, "application/json", "utf-8")
 
@@ -171,6 +166,7 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
         waiting = {str(each): each for each in task_ids}
         deadline = real_monotonic() + (math.inf if timeout is None else timeout)
         pause = IdleSleep(0.002, min(interval or _LONGEST_PAUSE, _LONGEST_PAUSE))
+        call_at = real_monotonic() + _LONGEST_PAUSE
         while True:
             for batch in batches(list(waiting), _IDS_AT_ONCE):
                 for celery_id, meta in self._read(batch).items():
@@ -180,8 +176,10 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
                         yield waiting.pop(celery_id), meta
             if not waiting:
                 return
-            if on_interval is not None:
+            if on_interval is not None and (began := real_monotonic()) >= call_at:
                 on_interval()
+                # It may look up every task that came before, so it gets a tenth of the time.
+                call_at = began + max(10 * (real_monotonic() - began), _LONGEST_PAUSE)
             _check_wait(deadline)
             time.sleep(max(min(pause.next(), deadline - real_monotonic()), 0))
 

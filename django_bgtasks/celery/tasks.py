@@ -12,6 +12,7 @@ from celery.utils.time import rate as per_second
 
 from django_bgtasks import registry
 from django_bgtasks.celery import attempts, messages
+from django_bgtasks.scheduling.durations import Rate
 from django_bgtasks.store.calls import EnqueueOptions, StoredOptions
 from django_bgtasks.task.definition import Definition
 from django_bgtasks.task.wrapper import BackgroundTask
@@ -43,10 +44,14 @@ class CeleryDefinition(Definition):
             "retry_on_false": False,
             "timeout": task.time_limit or conf.task_time_limit or None,
             "on_crash": "retry" if task.acks_late else "fail",
-            "rate": None if conf.worker_disable_rate_limits else _as_rate(task.rate_limit),
         }
         given["queue_name"] = getattr(given["queue_name"], "name", given["queue_name"])
         super().__init__(stand_in, given, body)
+        if not conf.worker_disable_rate_limits and (rate := per_second(task.rate_limit)):
+            # Celery spreads the starts out, so "100/m" allows no burst of a hundred.
+            starts = math.ceil(rate)
+            self.declared["rate"], self.is_rated = (Rate(starts, starts / rate),), True
+            self.forget_resolved()
         self.task = BackgroundTask(self, {})
 
     def enqueue_options(
@@ -71,14 +76,3 @@ def declare(task: celery.Task) -> Definition:
         del registry.by_name[task.name]
     registry.register(definition := CeleryDefinition(task))
     return definition
-
-
-def _as_rate(rate_limit: str | float | None) -> str | None:
-    """Return a rate that spreads the starts out as Celery's does: one at a time, if it is slow."""
-    if not (rate := per_second(rate_limit)):
-        return None
-    # The shortest whole number of seconds in which a whole number of tasks may start.
-    for seconds in range(1, 3601):
-        if math.isclose(starts := rate * seconds, round(starts), rel_tol=0.01):
-            return f"{round(starts)}/{seconds}s"
-    return f"1/{math.ceil(1 / rate)}s"

@@ -166,6 +166,13 @@ def overrun(in_query=False):
         return "cleaned up"
 
 
+@app.task
+def lose_connection():
+    connection.cursor().execute("SET idle_session_timeout = 1")
+    time.sleep(0.6)
+    return "unaware"
+
+
 @app.task(rate_limit="1/h")
 def rated():
     return "ran"

@@ -244,7 +244,7 @@ def test_a_retry_is_another_attempt_and_survives_the_rollback_that_it_causes():
 
     task = Task.objects.get()
     assert (result.get(), task.attempts) == (2, 3)
-    assert ["KeyError" in error.message for error in task.errors.all()] == [True, True]
+    assert [error.type for error in task.errors.all()] == ["KeyError", "KeyError"]
 
 
 def test_only_celerys_own_retry_rules_apply(settings):

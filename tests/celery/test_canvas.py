@@ -3,7 +3,7 @@
 import pytest
 from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError
-from django.db import connection
+from django.db import OperationalError, connection
 from django.test.utils import CaptureQueriesContext
 
 from django_bgtasks.models import Task
@@ -90,6 +90,24 @@ def test_a_cancelled_part_fails_its_chord():
     run_tasks()
 
     with pytest.raises(ChordError, match="TaskRevokedError"):
+        result.get(follow_parents=False)
+
+
+@pytest.mark.filterwarnings("ignore:Exception raised outside body")
+def test_a_chord_hears_of_a_part_whose_outcome_celery_could_not_store(monkeypatch):
+    result = chord([add.s(1, 1), add.s(2, 2)], total.s()).delay()
+    outages = [OperationalError("down")] * 2
+    store = app.backend.store_result
+
+    def store_unless_down(*args, **kwargs):
+        if outages:
+            raise outages.pop()
+        return store(*args, **kwargs)
+
+    monkeypatch.setattr(app.backend, "store_result", store_unless_down)
+    run_tasks()
+
+    with pytest.raises(ChordError, match="OperationalError: down"):
         result.get(follow_parents=False)
 
 

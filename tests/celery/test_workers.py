@@ -154,12 +154,13 @@ def test_time_limits_raise_and_fail_as_in_celery(start_worker, ledger, threads):
 
 
 @pytest.mark.only_on("postgres")
-def test_a_chain_goes_on_after_a_soft_limit_in_a_query(start_worker):
-    result = (project.overrun.s(in_query=True) | project.echo.s()).delay()
+def test_a_chain_goes_on_when_its_task_leaves_the_connection_unusable(start_worker):
+    in_query = (project.overrun.s(in_query=True) | project.echo.s()).delay()
+    idle = (project.lose_connection.s() | project.echo.s()).delay()
 
     start_worker()
 
-    assert result.get(DEADLINE) == "cleaned up"
+    assert (in_query.get(DEADLINE), idle.get(DEADLINE)) == ("cleaned up", "unaware")
 
 
 def test_control_calls_are_answered_from_the_rows(start_worker, ledger):

@@ -15,8 +15,11 @@ from django_bgtasks.store import enqueue
 from django_bgtasks.store.calls import Call, EnqueueOptions
 
 REPORTER = "django_bgtasks.celery.report_aborted"
-# The errors of a task whose process died or was stopped under it.
-LOST = ("WorkerCrashed", "WorkerStopped", "ClaimLost", "SystemExit", "KeyboardInterrupt")
+# The errors of a task whose process died, was stopped under it, or could not report for it.
+LOST = (
+    *("WorkerCrashed", "WorkerStopped", "ClaimLost", "SystemExit", "KeyboardInterrupt"),
+    "django_bgtasks.celery.attempts.TracerFailed",
+)
 TIMEOUT, UNKNOWN, EXPIRED = "TaskTimeout", "UnknownTask", "TaskExpired"
 # The error of a task that succeeded, but whose process died before it could say so.
 RESULT_LOST = "ResultLost"

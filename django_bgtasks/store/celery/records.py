@@ -5,9 +5,10 @@ from datetime import datetime
 from hashlib import blake2b
 from typing import NamedTuple
 
+from django_bgtasks.db import clock, queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import delete_by_id, fetch
+from django_bgtasks.db.sql import delete_by_id, fetch, marks
 from django_bgtasks.db.transactions import BATCH, locking, transactional
 from django_bgtasks.models.celery import CeleryRecord
 
@@ -46,10 +47,12 @@ def write(
 def read(name: str, celery_ids: Collection[str]) -> dict[str, Record]:
     """Return the record called `name` of each of these ids that has one."""
     by_digest = {digest(each): each for each in celery_ids}
-    rows = CeleryRecord.objects.filter(subject__in=by_digest, name=name)
+    sql = f"""
+        SELECT subject, value, {queue_dialect().utc_sql("stored_at")} FROM bgtasks_celery
+        WHERE subject IN ({marks(by_digest)}) AND name = %s"""
     return {
-        by_digest[subject]: Record(bytes(value), stored_at)
-        for subject, value, stored_at in rows.values_list("subject", "value", "stored_at")
+        by_digest[subject]: Record(bytes(value), clock.from_database(stored_at))
+        for subject, value, stored_at in fetch(sql, [*by_digest, name])
     }
 
 
