@@ -13,7 +13,7 @@ from django_bgtasks.db import clock
 from django_bgtasks.models import Schedule
 from django_bgtasks.scheduling import timetable
 
-# The forms in which the preview of the next runs prints a time, less its comma.
+# The forms in which the preview of the next runs prints a time, less its comma and its zone.
 _PRINTED = [f"{day}%d %b %Y %H:%M{seconds}" for day in ("", "%a ") for seconds in ("", ":%S")]
 
 

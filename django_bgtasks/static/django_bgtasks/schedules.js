@@ -46,9 +46,11 @@
     const calendar = create("input", { type: "datetime-local", className: "bgt-calendar", tabIndex: -1, title: texts.pickTime });
     calendar.addEventListener("focus", () => (calendar.value = input.value));
     calendar.addEventListener("input", () => (input.value = calendar.value.replace("T", " ")));
-    const label = create("span", { className: "bgt-zone", textContent: zone.value });
+    const label = create("span", { textContent: zone.value });
     timing.addEventListener("input", () => (label.textContent = zone.value));
-    input.after(calendar, label);
+    const row = create("span", { className: "bgt-time-row" });
+    input.before(row);
+    row.append(input, calendar, label);
   }
 
   if (timing) {
