@@ -2,7 +2,6 @@
 
 import re
 import sys
-import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from copy import copy
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import msgspec
 
 from django_bgtasks.exceptions import Fail, Interruption, Retry, Suspended
+from django_bgtasks.store import tracebacks
 from django_bgtasks.store.calls import NO_STORED_OPTIONS, StoredOptions
 
 LONGEST_MESSAGE = 2_000
@@ -31,6 +31,8 @@ def storable(text: str, longest: int) -> str:
     """Cut the middle out of long text, and escape what some database would refuse."""
     if len(text) > longest:
         text = f"{text[: longest // 2]}\n[…]\n{text[-longest // 2 :]}"
+    if text.isascii() and "\0" not in text:
+        return text
     return re.sub("[\0\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -44,7 +46,7 @@ class Problem(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, error: BaseException) -> "Problem":
         # This copes with an exception whose own `__str__` raises.
-        summary = traceback.TracebackException.from_exception(error)
+        summary = tracebacks.summarize(error)
         kind, message = type(error), str(summary)
         # A `Retry`, or a `Fail` without a message, only passes on the error that led to it.
         if isinstance(error, Retry) or (kind is Fail and not error.args):

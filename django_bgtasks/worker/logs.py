@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 from logging.handlers import WatchedFileHandler
+from threading import Lock
 from typing import TYPE_CHECKING
 
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
 from django_bgtasks import tracing
+from django_bgtasks.db.travel import real_monotonic
 from django_bgtasks.store.attempt import current_attempt
 
 if TYPE_CHECKING:
@@ -19,6 +22,44 @@ if TYPE_CHECKING:
 logger = logging.getLogger("django_bgtasks.tasks")
 # Nobody disables this logger by name, so it shows when `disable_existing_loggers` was applied.
 _canary = logging.getLogger("django_bgtasks.canary")
+# How many failures of one task function, with one type of error, a process logs at each level.
+LINES_A_MINUTE = 20
+
+
+@dataclass
+class _Minute:
+    """Counts the failures of one kind since a minute began."""
+
+    began: float
+    count: int = 0
+
+
+class Repeats:
+    """Keeps one error that fails thousands of tasks from filling the log."""
+
+    def __init__(self) -> None:
+        self._minutes: dict[tuple[int, str, str], _Minute] = {}
+        self._lock = Lock()
+
+    def reset(self) -> None:
+        self._minutes = {}
+
+    def note_for(self, level: int, name: str, error_type: str) -> str | None:
+        """Count a failure. Return what to add to its line, or None if it is not to be logged."""
+        kind, now, note = (level, name, error_type), real_monotonic(), ""
+        with self._lock:
+            minute = self._minutes.get(kind)
+            if minute is None or now - minute.began >= 60:
+                if minute is not None and minute.count > LINES_A_MINUTE:
+                    note = f" ({minute.count - LINES_A_MINUTE:,} like it were not logged)"
+                minute = self._minutes[kind] = _Minute(now)
+            minute.count += 1
+            if minute.count == LINES_A_MINUTE:
+                return " (more like it in this minute are stored, but not logged)"
+            return note if minute.count < LINES_A_MINUTE else None
+
+
+repeats = Repeats()
 
 
 class _Formatter(logging.Formatter):
@@ -76,9 +117,10 @@ def _labels(name: str, task_id: int, attempt: int) -> dict[str, object]:
 def report_failures(failures: "Iterable[Failure]", tallies: "Tallies") -> None:
     """Log and count the final failures that the runner did not see, such as crashes."""
     for row, problem in failures:
-        if logger.isEnabledFor(logging.ERROR):
-            message = "%s #%d failed on attempt %d: %s: %s"
-            values = row.name, row.id, row.attempts, problem.type, problem.message
+        note = repeats.note_for(logging.ERROR, row.name, problem.type)
+        if note is not None and logger.isEnabledFor(logging.ERROR):
+            message = "%s #%d failed on attempt %d%s: %s: %s"
+            values = row.name, row.id, row.attempts, note, problem.type, problem.message
             record = logger.makeRecord(
                 logger.name, logging.ERROR, __file__, 0, message, values, None
             )

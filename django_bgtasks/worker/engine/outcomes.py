@@ -20,7 +20,7 @@ from django_bgtasks.exceptions import (
 )
 from django_bgtasks.scheduling import backoff
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, RunOptions, Verdict
-from django_bgtasks.worker.logs import logger
+from django_bgtasks.worker.logs import logger, repeats
 from django_bgtasks.worker.reused_connection import NoConnection
 
 # Stands in for a `backoff` function that is broken, or that a killed process could not call.
@@ -159,10 +159,12 @@ def _fail(attempt: Attempt, error: BaseException, problem: Problem) -> Outcome:
 def _log_failure(
     level: int, attempt: Attempt, error: BaseException, problem: Problem, retry_note: str = ""
 ) -> None:
+    if (note := repeats.note_for(level, attempt.name, problem.type)) is None:
+        return
     logger.log(
         level,
         "%s #%d failed on attempt %d%s: %s: %s",
-        *(attempt.name, attempt.id, attempt.number, retry_note, problem.type, problem.message),
+        *(attempt.name, attempt.id, attempt.number, retry_note + note, problem.type, problem.message),
         exc_info=None if isinstance(error, Fail | Retry) and error.__cause__ is None else error,
         extra={"bgtask_error": problem.type},
     )

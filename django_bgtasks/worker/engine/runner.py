@@ -29,6 +29,7 @@ class Runner:
     def __init__(self) -> None:
         logs.enable()
         logs.label_records()
+        logs.repeats.reset()
         self._has_middleware = bool(middleware.installed())
         self._success_level = outcomes.success_level()
         # What was logged inside an attempt's middleware, which may yet raise something else.
