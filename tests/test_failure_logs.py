@@ -2,12 +2,14 @@
 
 import logging
 import threading
+import traceback
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import pytest
 
-from django_bgtasks import Retry, Snooze
+from django_bgtasks import Retry, Snooze, current_task
+from django_bgtasks.signals import task_failed
 from django_bgtasks.testing import run_tasks
 from tests.bodies import enqueue, fresh, in_coroutine, raising
 
@@ -83,3 +85,39 @@ def test_a_retry_keeps_its_cause(kind, caplog):
     assert isinstance(record.exc_info[1].__cause__, ConnectionError)
     assert str(fresh(task).error) == "ConnectionError: The bank is down."
     assert "The task asked to be retried." in task.error.traceback
+
+
+def test_repeats_of_one_error_are_all_stored_but_not_all_logged(caplog):
+    tasks = [enqueue(raising(ValueError(number))) for number in range(25)]
+    enqueue(raising(KeyError("another")))
+    run_tasks()
+
+    *repeats, other = [each.getMessage() for each in caplog.records if each.levelname == "ERROR"]
+    assert (len(repeats), "KeyError" in other) == (20, True)
+    assert "stored, but not logged" in repeats[-1]
+    assert [fresh(task).error.message for task in tasks] == [str(number) for number in range(25)]
+
+
+def test_each_stored_traceback_is_the_one_that_python_would_print():
+    def body():
+        number = current_task().id
+        try:
+            try:
+                {"a": 1}[number] if number % 2 else int(f"x{number}")
+            except Exception as error:
+                error.add_note(f"Note {number}")
+                raise ExceptionGroup(f"Group {number}", [error, OSError()]) from None
+        except Exception as group:
+            raise RuntimeError(number) from group
+
+    def note(task, error, **kwargs):
+        printed[task.id] = "".join(traceback.format_exception(error))
+
+    printed, tasks = {}, [enqueue(body) for _ in range(4)]
+    task_failed.connect(note)
+    try:
+        run_tasks()
+    finally:
+        task_failed.disconnect(note)
+
+    assert {task.id: fresh(task).error.traceback for task in tasks} == printed
