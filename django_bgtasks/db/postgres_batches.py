@@ -5,9 +5,10 @@ which columns to set, and handles whatever a statement leaves out as it does on 
 """
 
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from functools import lru_cache
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from django.db import OperationalError
@@ -21,7 +22,7 @@ _HEAD = """(
     WHERE {where} ORDER BY claim_order, id LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
 ) AS head"""
 
-# If this leaves part of the head, it adds a last row: NULL, and then whether the head fitted.
+# If this leaves part of the head, it adds a last row: NULL, and then a `Shortfall`.
 _CLAIM = """
     WITH summary AS (
         SELECT array_agg(ctid) AS ctids, sum(size) < %(byte_limit)s AS fits,
@@ -33,11 +34,12 @@ _CLAIM = """
         )::tid[]) RETURNING {columns}
     )
     SELECT * FROM claimed
-    UNION ALL SELECT NULL, fits::int{padding} FROM summary WHERE stop IS NOT NULL OR NOT fits"""
+    UNION ALL SELECT NULL, CASE WHEN fits THEN 1 WHEN NOT fits THEN 2 ELSE 3 END{padding}
+    FROM summary WHERE stop IS NOT NULL OR NOT fits OR ctids IS NULL AND NOT {may_run}"""
 
 # Each claim has to skip the rows that the others have locked, so many large ones at once would
 # keep the server busy with that. Four advisory locks a queue let four run, and turn the rest away.
-IS_NOT_CROWDED = """EXISTS (
+_IS_NOT_CROWDED = """EXISTS (
     SELECT FROM generate_series(1, 4) AS slot WHERE pg_try_advisory_xact_lock(%(lock_key)s, slot)
 )"""
 
@@ -56,6 +58,17 @@ _NO_TOKEN = -1
 _LEAST_WAIT_MS, _MOST_WAIT_MS, _WAIT_MS_PER_ROW = 20, 250, 0.5
 
 
+class Shortfall(Enum):
+    """Why a claim left tasks that qualify."""
+
+    # It took the tasks before one that `stops` it.
+    STOPPED = 1
+    # It took none, as they reach `byte_limit` together.
+    TOO_LARGE = 2
+    # It took none, as it gave way to other claims.
+    CROWDED = 3
+
+
 class ClaimSQL(NamedTuple):
     """The store's rules for a claim, as pieces of SQL."""
 
@@ -69,26 +82,24 @@ class ClaimSQL(NamedTuple):
     stops: str
     # The name and the type of each placeholder that the pieces may have.
     parameters: tuple[tuple[str, str], ...]
+    skips_if_crowded: bool = False
 
 
 def claim(
     rules: ClaimSQL, params: Mapping[str, object]
-) -> tuple[list[tuple[object, ...]], bool] | None:
-    """Claim the first `limit` tasks that qualify, stopping before one that is never prefetched.
-
-    Return their rows and whether it stopped so, or None if they reach `byte_limit` together.
-    """
+) -> tuple[list[tuple[Any, ...]], Shortfall | None]:
+    """Claim the first `limit` tasks that qualify. Return their rows, and why it left any."""
     rows = claim_routine(rules).fetch(params)
-    if not rows or rows[-1][0] is not None:
-        return rows, False
-    _, fits, *_ = rows.pop()
-    return (rows, True) if fits else None
+    shortfall = Shortfall(rows.pop()[1]) if rows and rows[-1][0] is None else None
+    return rows, shortfall
 
 
 @lru_cache(maxsize=64)
 def claim_routine(rules: ClaimSQL) -> Routine:
+    may_run = _IS_NOT_CROWDED if rules.skips_if_crowded else "true"
     sql = _CLAIM.format(
-        head=_HEAD.format(size=rules.size, where=rules.where, stops=rules.stops),
+        head=_HEAD.format(size=rules.size, where=f"{rules.where} AND {may_run}", stops=rules.stops),
+        may_run=may_run,
         assignments=rules.assignments,
         columns=", ".join(f"({column})::{kind}" for column, kind in rules.columns),
         padding=", NULL" * (len(rules.columns) - 2),

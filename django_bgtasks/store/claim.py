@@ -16,7 +16,7 @@ from django_bgtasks.conf import settings
 from django_bgtasks.db import dialect_of, postgres_batches, queue_dialect, routines
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.dialect import Dialect
-from django_bgtasks.db.postgres_batches import ClaimSQL
+from django_bgtasks.db.postgres_batches import ClaimSQL, Shortfall
 from django_bgtasks.db.sql import (
     batches,
     distinct_sql,
@@ -87,6 +87,8 @@ class Batch(NamedTuple):
     # Whether it met a task that is never prefetched, or the queue's first fair one. Only a claim
     # with `choose` can take that.
     met_never_prefetch: bool
+    # Whether it took nothing because of `skips_if_crowded`.
+    was_crowded: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,11 +140,10 @@ def claim(request: Request) -> Batch:
         "last_id": last_id,
         "lock_key": crc32(f"bgtasks {request.queue_name}".encode()) >> 1,
     }
-    claimed = None
     is_plain = request.choose is None and request.queue_name not in _fair_queues
-    if dialect.has_batch_statements and is_plain:
-        claimed = postgres_batches.claim(rules, params)
-    if claimed is None:
+    is_batch = dialect.has_batch_statements and is_plain
+    rows, shortfall = postgres_batches.claim(rules, params) if is_batch else ([], None)
+    if not is_batch or shortfall is Shortfall.TOO_LARGE:
         ids, met_never_prefetch = _claim_in_steps(request, rules, params)
         # Read after the commit, which on SQLite frees the one write lock sooner.
         sql = f"""
@@ -151,9 +152,10 @@ def claim(request: Request) -> Batch:
         row_of = {row[1]: row for row in fetch(sql, params)} if ids else {}
         rows = [row_of[task_id] for task_id in ids if task_id in row_of]
     else:
-        rows, met_never_prefetch = claimed
+        met_never_prefetch = shortfall is Shortfall.STOPPED
         rows.sort()
-    return Batch(list(starmap(partial(Attempt, new_claim), rows)), met_never_prefetch)
+    attempts = list(starmap(partial(Attempt, new_claim), rows))
+    return Batch(attempts, met_never_prefetch, was_crowded=shortfall is Shortfall.CROWDED)
 
 
 def install_routines(using: str) -> None:
@@ -191,7 +193,8 @@ def cancelled_and_lost(attempts: Collection[Attempt]) -> tuple[list[Attempt], li
 
 
 def _rules(request: Request, dialect: Dialect) -> ClaimSQL:
-    return _shared_rules(dialect)._replace(where=_conditions(request, dialect))
+    where = _conditions(request, dialect)
+    return _shared_rules(dialect)._replace(where=where, skips_if_crowded=request.skips_if_crowded)
 
 
 def _conditions(request: Request, dialect: Dialect) -> str:
@@ -222,8 +225,6 @@ def _conditions(request: Request, dialect: Dialect) -> str:
             else "claim_order = %(last_order)s AND id > %(last_id)s"
         )
         conditions += ["attempts = 0", _NONE_MORE_URGENT]
-    if request.skips_if_crowded and dialect.has_batch_statements:
-        conditions.append(postgres_batches.IS_NOT_CROWDED)
     return " AND ".join(conditions)
 
 
@@ -280,7 +281,7 @@ def _lock_next(
         head = _lock_head(where, params)
         if not (head and head[0].is_fair):
             return head, None
-    whole_queue = replace(request, after=None, first_attempts_after=None, skips_if_crowded=False)
+    whole_queue = replace(request, after=None, first_attempts_after=None)
     conditions = _conditions(whole_queue, queue_dialect())
     waiting = turns.Waiting(name, conditions, params, "bgtasks_ready", _CANDIDATE)
     fair_round = turns.Round(

@@ -20,6 +20,7 @@ from django_bgtasks.worker.engine.suspects import Suspects
 RESCAN_EVERY = 0.25
 # With room for only sync or only async tasks, look past this many of the other kind.
 _LOOK_PAST = 100
+_LEAST_CROWDED_PAUSE, _MOST_CROWDED_PAUSE, _CROWDED_PAUSE_PER_TASK = 0.02, 1.0, 0.000_1
 
 
 class Claimer:
@@ -60,6 +61,8 @@ class Claimer:
         attempts = self._claim(
             cursor, limit, byte_limit, after=after, skips_if_crowded=skips_if_crowded
         )
+        if cursor.crowded_pause:
+            return True
         if after is None:
             cursor.full_pass_at = monotonic() + pause_after_scan(began)
         is_full = len(attempts) == limit or sum([each.size for each in attempts]) >= byte_limit
@@ -136,13 +139,21 @@ class Claimer:
             start_margin=start_margin,
         )
         began = monotonic()
-        attempts, cursor.must_pick = claim.claim(request)
+        attempts, cursor.must_pick, was_crowded = claim.claim(request)
+        cursor.crowded_pause = _crowded_pause(cursor, limit) if was_crowded else 0.0
+        cursor.crowded_until = monotonic() + cursor.crowded_pause
         if attempts:
             self._executor.submit(attempts)
             cursor.first_attempts.note(attempts)
         elif request.first_attempts_after is not None and (choose or not cursor.must_pick):
             cursor.first_attempts.pause(pause_after_scan(began))
         return attempts
+
+
+def _crowded_pause(cursor: QueueCursor, limit: int) -> float:
+    """Wait while the claims of others end, and ever longer if the server stays busy with them."""
+    pause = max(_LEAST_CROWDED_PAUSE, limit * _CROWDED_PAUSE_PER_TASK, 3 * cursor.crowded_pause)
+    return min(pause, _MOST_CROWDED_PAUSE)
 
 
 def pause_after_scan(began: float) -> float:

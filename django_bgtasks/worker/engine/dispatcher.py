@@ -93,9 +93,13 @@ class Dispatcher(DatabaseLoop):
         self._update_queues()
         if not self._queues:
             return self._end_burst() if self._config.burst else self._scan_at - monotonic()
+        now = monotonic()
+        cursor = next((each for each in self._queues if each.crowded_until <= now), None)
+        if cursor is None:
+            return min(each.crowded_until for each in self._queues) - now
         # Set before the load is read, so that no outcome is recorded unnoticed in between.
         self._lacks_room = True
-        self._lacks_room = not self._claim_next()
+        self._lacks_room = not self._claim_next(cursor)
         return RESCAN_EVERY if self._lacks_room else 0
 
     def on_error(self, error: Exception) -> None:
@@ -103,9 +107,9 @@ class Dispatcher(DatabaseLoop):
         super().on_error(error)
         self._reconcile_at = self._scan_at = 0
 
-    def _claim_next(self) -> bool:
+    def _claim_next(self, cursor: QueueCursor) -> bool:
         """Plan one claim and make it. Return False if there is no room for one."""
-        cursor, load = next(iter(self._queues)), self._claimer.load()
+        load = self._claimer.load()
         plan = plan_claim(load, self._config, self._held.window, must_pick=cursor.must_pick)
         if isinstance(plan, Pick) and plan.is_one_kind:
             now = monotonic()

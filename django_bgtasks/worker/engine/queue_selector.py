@@ -31,6 +31,9 @@ class QueueCursor:
     must_pick: bool = False
     # When to look again, after it had no task of the only kind (sync or async) that had room.
     wrong_kind_until: float = 0.0
+    # When to claim again after giving way to other workers' claims, and how long that pause was.
+    crowded_until: float = 0.0
+    crowded_pause: float = 0.0
     first_attempts: FirstAttemptTurns = field(default_factory=FirstAttemptTurns)
 
 

@@ -277,6 +277,28 @@ def test_a_crowd_of_large_claims_turns_away_only_a_claim_that_gives_way():
 
 
 @pytest.mark.only_on("postgres")
+def test_a_worker_that_gave_way_to_a_crowd_comes_back_unasked(settings, monkeypatch):
+    monkeypatch.setattr(prefetch.PrefetchWindow, "prefetched", 100)
+    settings.BGTASKS = {"IDLE_SLEEP": 3600, "MAX_IDLE_SLEEP": 3600}
+    enqueue_many(echo.prepare() for _ in range(10))
+    one = claim.Request(queue_name="default", limit=1, skips_if_crowded=True)
+    batches, real_claim = [], claim.claim
+
+    def noting(request):
+        batches.append(batch := real_claim(request))
+        return batch
+
+    monkeypatch.setattr(claim, "claim", noting)
+    with ExitStack() as running:
+        with ExitStack() as crowd:
+            for _ in range(4):
+                crowd.enter_context(uncommitted(partial(real_claim, one)))
+            running.enter_context(Worker())
+            wait_until(lambda: any(batch.was_crowded for batch in batches))
+        wait_until(lambda: count("succeeded") >= 6)
+
+
+@pytest.mark.only_on("postgres")
 def test_a_notification_wakes_a_worker_that_would_sleep_for_an_hour(start_worker):
     start_worker(bgtasks={"IDLE_SLEEP": 3600, "MAX_IDLE_SLEEP": 3600, "DEAD_AFTER": 3600})
     echo.enqueue().join(60)
