@@ -36,7 +36,8 @@ def to_database(value: datetime, db: BaseDatabaseWrapper) -> datetime | str:
 def from_database(value: datetime | str) -> datetime:
     """Return the aware time for a value that was selected with `Dialect.utc_sql`."""
     naive = datetime.fromisoformat(value) if isinstance(value, str) else value
-    return naive.replace(tzinfo=UTC)
+    # Several times as quick as `replace()`.
+    return datetime.combine(naive, naive.time(), UTC)
 
 
 def now() -> datetime:

@@ -5,7 +5,7 @@ Unlike a function in a SELECT, a CALL is not planned, and no pooler sends it to 
 
 from collections.abc import Mapping
 from hashlib import sha256
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -31,8 +31,9 @@ class Procedure:
         self.name = f"{routines.PREFIX}{label}_{sha256(definition.encode()).hexdigest()[:8]}"
         self.create_sql = f"CREATE PROCEDURE {self.name}{definition}"
         self._results = ["NULL"] * len(returns)
-        # By the driver's connection.
+        # Each is by the driver's connection.
         self._times_asked: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._callers: WeakSet[object] = WeakSet()
 
     def call_sql(self, values: Mapping[str, str]) -> str:
         """Return the call, given SQL for the value of each placeholder."""
@@ -44,7 +45,9 @@ class Procedure:
         # Whoever counts or inspects queries must see the same ones each time.
         if db.execute_wrappers or db.queries_logged:
             return False
-        if (times := self._times_asked.get(db.connection, 0)) < _WORTHWHILE_AFTER:
-            self._times_asked[db.connection] = times + 1
-            return False
-        return self.name in routines.callable_on(db)
+        if db.connection in self._callers:
+            return True
+        times = self._times_asked[db.connection] = self._times_asked.get(db.connection, 0) + 1
+        if times == _WORTHWHILE_AFTER and self.name in routines.callable_on(db):
+            self._callers.add(db.connection)
+        return False

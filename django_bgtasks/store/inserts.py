@@ -169,7 +169,8 @@ class SingleInsert:
         self._later = {name: moment for name, moment in template.moments.items() if moment}
         self._can_return = db.features.can_return_columns_from_insert
 
-        values, self._times = {}, list[object]()
+        values: dict[str, str] = {}
+        self._times: list[datetime | str | float] = []
         for name, moment in template.moments.items():
             if isinstance(moment, datetime):
                 values[name] = "%s"
@@ -224,7 +225,7 @@ def _value_sql(value: object) -> str:
     return f"'{value + 0}'" if isinstance(value, int | float) else "%s"
 
 
-def _placeholders(values: Mapping[str, str]) -> Callable[[Mapping[str, object]], Sequence[object]]:
+def _placeholders(values: Mapping[str, str]) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
     """Return a function that picks from a row the parameters for the SQL in `values`."""
     return itemgetter(*[name for name, sql in values.items() if sql == "%s"])
 

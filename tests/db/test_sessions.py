@@ -1,6 +1,6 @@
 """The project's connection is left as it was found, and whoever watches it sees every query."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from django.db import DatabaseError, connection, transaction
@@ -11,6 +11,7 @@ from django_bgtasks import enqueue_many
 from django_bgtasks.db.transactions import transaction as queue_transaction
 from django_bgtasks.models import Task
 from django_bgtasks.testing import run_tasks
+from tests.servers import PgBouncer, Pgpool
 from tests.testapp.models import Note
 from tests.testapp.tasks.basics import echo
 from tests.testapp.tasks.sessions import atomic_note, session_state, unique_and_limited
@@ -312,3 +313,16 @@ def test_a_database_that_was_restored_without_the_procedure_still_takes_tasks():
         assert enqueue_until_the_session_is_long().startswith("INSERT")
     finally:
         ask(f"ALTER PROCEDURE set_aside RENAME TO {name}")
+
+
+@on_postgres
+@pytest.mark.parametrize("pooler", [PgBouncer, Pgpool])
+def test_a_long_session_enqueues_through_a_pooler(monkeypatch, database_server, pooler):
+    with pooler(database_server) as between, monkeypatch.context() as patch:
+        patch.setitem(connection.settings_dict, "PORT", between.port)
+        with closing(connection):
+            ids = [echo.enqueue(number).pk for number in range(150)]
+            in_a_transaction(150)
+
+    assert [task.args for task in Task.objects.order_by("pk")] == [(n,) for n in range(151)]
+    assert Task.objects.filter(pk__in=ids).count() == 150

@@ -142,7 +142,8 @@ def with_locked_keys(ids: list[int]) -> set[int]:
 
 def _changes(holder: Columns, equal: EqualCalls) -> Columns:
     """Return what `equal` changes in its holder."""
-    call, changes = equal.call, {}
+    call = equal.call
+    changes: Columns = {}
     if (expiry := _later(holder["expires_at"], equal.expiry)) != holder["expires_at"]:
         changes["expires_at"] = expiry
     if call.options.is_debounced:

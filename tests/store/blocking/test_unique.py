@@ -219,3 +219,32 @@ def test_a_task_whose_key_is_locked_does_not_keep_a_small_claim_from_the_next():
     with uncommitted(lock_the_key_alone):
         assert claim_one() == [second.pk]
     assert claim_one() == [first.pk]
+
+
+@pytest.mark.parametrize("use_tz", [True, False])
+def test_a_duplicate_is_returned_as_it_is_stored(settings, use_tz):
+    settings.USE_TZ = use_tz
+    refresh.using(run_after=600, expires=700, title="First").enqueue(1)
+    task = refresh.using(run_after=60, expires=900).enqueue(1)
+
+    stored = Task.objects.values().get()
+    returned = {name: getattr(task, name) for name in stored}
+    assert returned == stored
+    assert list(map(type, returned.values())) == list(map(type, stored.values()))
+    assert task.changes() == {}
+
+
+@pytest.mark.only_on("postgres")
+@pytest.mark.parametrize("options", [{}, {"debounce": 60}], ids=["unique", "debounced"])
+def test_racing_callers_need_no_retry_under_a_strict_default_isolation(options):
+    def call(number, line_up):
+        with connection.cursor() as cursor:
+            cursor.execute("SET default_transaction_isolation = 'serializable'")
+        ids = []
+        for key in range(10):
+            line_up()
+            ids.append(refresh.using(**options).enqueue(key).pk)
+        return tuple(ids)
+
+    assert len(set(race(5, call))) == 1
+    assert Task.objects.count() == 10
