@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from django_bgtasks import codec
 from django_bgtasks.admin import task_detail, task_list
 from django_bgtasks.admin.arguments_form import ArgumentsForm
-from django_bgtasks.admin.base import BaseAdmin, require_permissions
+from django_bgtasks.admin.base import BaseAdmin, Context, require_permissions
 from django_bgtasks.admin.send_form import SendForm
 from django_bgtasks.admin.task_action_view import ActionView
 from django_bgtasks.admin.task_actions import ACTIONS, Selection
@@ -96,7 +96,7 @@ class TaskAdmin(BaseAdmin):
         dependants = actions.dependants_to_retry([task.pk])
         if not form.is_valid():
             last = next(iter(redaction.last_errors(task, 1)), None)
-            context = {"task": task, "error": last, "form": form, "version": version}
+            context: Context = {"task": task, "error": last, "form": form, "version": version}
             context["dependants"] = len(dependants)
             return self.render(request, "correct.html", title=_("Correct the arguments"), **context)
         if actions.retry_with(task.pk, **form.cleaned_data):
