@@ -6,8 +6,9 @@ from django.apps import AppConfig
 from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _
 
-from django_bgtasks import celery, registry
+from django_bgtasks import registry
 from django_bgtasks.db import sqlite_modes
+from django_bgtasks.worker import celery_hooks
 
 
 class BgtasksConfig(AppConfig):
@@ -21,14 +22,14 @@ class BgtasksConfig(AppConfig):
         import_module("django_bgtasks.models.celery")
         # This is the last step that comes before every app's `ready()`, whatever their order.
         import_module("django_bgtasks.models.caching").exclude(self.label)
-        celery.install_if_used()
+        celery_hooks.install_if_used()
 
     def ready(self) -> None:
         # Importing it registers the checks. It imports the models, so it has to wait until now.
         import_module("django_bgtasks.checks")
         sqlite_modes.install()
-        celery.install_if_used()
-        registry.finders.add(celery.find_tasks)
+        celery_hooks.install_if_used()
+        registry.finders.add(celery_hooks.find_tasks)
         post_migrate.connect(_install_routines, sender=self)
         # Importing it lets `enqueue` run tasks, for BGTASKS["EAGER"].
         import_module("django_bgtasks.testing")

@@ -9,7 +9,6 @@ from django.db.models import QuerySet
 from kombu.utils.functional import maybe_list
 
 from django_bgtasks import codec, validators
-from django_bgtasks.celery import SCHEME
 from django_bgtasks.celery.blocking import off_event_loop
 from django_bgtasks.celery.messages import Envelope
 from django_bgtasks.conf import settings
@@ -21,6 +20,7 @@ from django_bgtasks.status import PENDING, Status, status_in
 from django_bgtasks.store import actions
 from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.store.celery import records, rows
+from django_bgtasks.worker.celery_hooks import SCHEME
 
 # A list of waiting tasks ends here, as a queue may hold millions.
 _MOST_LISTED = 10_000

@@ -11,9 +11,10 @@ from kombu import serialization
 from kombu.transport import virtual
 
 from django_bgtasks import registry
-from django_bgtasks.celery import SCHEME, apps, attempts, control, sending, tasks
+from django_bgtasks.celery import apps, attempts, control, sending, tasks
 from django_bgtasks.celery.blocking import off_event_loop
 from django_bgtasks.task.definition import Definition
+from django_bgtasks.worker.celery_hooks import SCHEME
 
 # The replies to control calls, by the name of the queue on which the caller is about to listen.
 _replies: dict[str, list[dict[str, Any]]] = {}

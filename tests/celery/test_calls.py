@@ -9,6 +9,7 @@ from functools import partial
 from uuid import UUID
 
 import pytest
+from celery import chord
 from celery.exceptions import Reject, TaskRevokedError
 from django.db import transaction
 from django.db.transaction import TransactionManagementError
@@ -297,6 +298,20 @@ def test_a_result_can_be_forgotten_and_is_not_undone_by_a_late_state():
     assert app.AsyncResult(result.id).state == "SUCCESS"
     result.forget()
     assert app.AsyncResult(result.id).state == "PENDING"
+
+
+@pytest.mark.once
+def test_another_result_back_end_hears_of_results_and_cancellations(make_app):
+    other = make_app()
+    other.conf.result_backend = "cache+memory://"
+    double = declare(other, "double", lambda x: 2 * x)
+    joined = chord([double.s(1), double.s(2)], declare(other, "sum", sum).s()).delay()
+    cancelled = double.delay(3)
+
+    Task.objects.for_ref(cancelled.id).cancel()
+    run_tasks()
+
+    assert (joined.get(), cancelled.state) == (6, "REVOKED")
 
 
 def test_extended_results_come_from_the_row(make_app):

@@ -12,12 +12,12 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 from django.db import OperationalError, connections
 
-from django_bgtasks import celery, checks, tracing
+from django_bgtasks import checks, tracing
 from django_bgtasks.db import dialect_of
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.management.database import missing_migrations
-from django_bgtasks.worker import logs
+from django_bgtasks.worker import celery_hooks, logs
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.connections import open_private
 from django_bgtasks.worker.hosting import refuse_gevent
@@ -57,7 +57,7 @@ class Command(BaseCommand):
 
     def execute(self, *args: str, **options: Any) -> None:
         if given := os.environ.pop(bootstrap.VARIABLE, None):
-            child.main(given, celery.around_child)
+            child.main(given, celery_hooks.around_child)
             # What `manage.py` does after a command is for the supervisor to do.
             sys.exit()
         super().execute(*args, **options)
@@ -67,7 +67,7 @@ class Command(BaseCommand):
             try:
                 refuse_gevent("socket")
                 flags = {field.name: options[field.name] for field in fields(Config)}
-                for name, value in celery.worker_defaults().items():
+                for name, value in celery_hooks.worker_defaults().items():
                     if flags[name] is None and name.upper() not in getattr(settings, "BGTASKS", {}):
                         flags[name] = value
                 config = Config.of("run_bgtasks", **flags)
