@@ -29,6 +29,11 @@ def is_busy(error: BaseException) -> bool:
     return getattr(error.__cause__, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
+def is_not_allowed(error: BaseException) -> bool:
+    """Return whether the database's user lacks a privilege."""
+    return _has_code(error, postgres="42501", mysql=1142)
+
+
 def _has_code(error: BaseException, *, postgres: str, mysql: int) -> bool:
     if isinstance(error, DatabaseError):
         return error.args[:1] == (mysql,) or getattr(error.__cause__, "sqlstate", None) == postgres

@@ -12,9 +12,11 @@ from hashlib import sha256
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
+from django.db import ProgrammingError
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.transaction import atomic
 
-from django_bgtasks.db import postgres
+from django_bgtasks.db import errors, postgres
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.sql import fetch, fetch_by_index
 
@@ -88,7 +90,7 @@ def callable_on(db: BaseDatabaseWrapper) -> set[str]:
 def install(db: BaseDatabaseWrapper, routines: Iterable[Installable]) -> None:
     """Create the functions that are missing. Older ones stay, as older workers may be running.
 
-    Once the task table is gone, remove them all.
+    Once the task table is gone, remove them all. A role that may not do so does without.
     """
     with db.cursor() as cursor:
         cursor.execute(_LIST)
@@ -99,4 +101,9 @@ def install(db: BaseDatabaseWrapper, routines: Iterable[Installable]) -> None:
         else:
             statements = [f"DROP ROUTINE {db.ops.quote_name(name)}" for name in installed]
         for statement in statements:
-            cursor.execute(statement)
+            try:
+                with atomic(db.alias):
+                    cursor.execute(statement)
+            except ProgrammingError as error:
+                if not errors.is_not_allowed(error):
+                    raise

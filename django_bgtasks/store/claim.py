@@ -172,6 +172,16 @@ def install_routines(using: str) -> None:
         routines.install(db, [*claims, inserts.procedure(dialect)])
 
 
+def usual_routines(dialect: Dialect) -> list[routines.Routine]:
+    """Return a PostgreSQL routine for each of the claims that a worker usually makes."""
+    requests = [
+        Request(queue_name="", limit=1, worker_id=0, after=after, skips_if_crowded=skips)
+        for after in (None, (0, 0))
+        for skips in (False, True)
+    ]
+    return [postgres_batches.claim_routine(_rules(request, dialect)) for request in requests]
+
+
 def ready_queues() -> dict[str, bool]:
     """Return each queue that has ready tasks or is paused, and whether it is paused."""
     ready = distinct_sql("queue_name", "status = 'ready'")

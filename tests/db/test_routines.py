@@ -40,7 +40,7 @@ def test_a_worker_outlasts_the_loss_of_its_functions_and_migrate_restores_them()
     try:
         with Worker():
             echo.enqueue().join(60)
-            query(f"DROP FUNCTION {', '.join(installed)}")
+            query(f"DROP ROUTINE {', '.join(installed)}")
             assert echo.enqueue(7).join(60).result == 7
     finally:
         call_command("migrate", verbosity=0)
@@ -56,6 +56,41 @@ def test_removing_the_app_removes_its_functions():
         transaction.set_rollback(True)
 
     assert left == []
+
+
+@pytest.mark.parametrize("privilege", ["USAGE ON LANGUAGE plpgsql", "CREATE ON SCHEMA public"])
+def test_a_role_that_may_not_create_functions_can_migrate(privilege):
+    with transaction.atomic():
+        query(f"DROP ROUTINE {', '.join(functions())}")
+        query("CREATE ROLE restricted")
+        query("GRANT ALL ON ALL TABLES IN SCHEMA public TO restricted")
+        query("GRANT CREATE ON SCHEMA public TO PUBLIC")
+        query(f"REVOKE {privilege} FROM PUBLIC")
+        query("SET LOCAL ROLE restricted")
+        call_command("migrate", verbosity=0)
+        left = functions()
+        transaction.set_rollback(True)
+
+    assert left == []
+
+
+def test_a_routine_follows_the_search_path_as_a_plain_statement_does(monkeypatch):
+    monkeypatch.setattr(postgres, "is_tuned", lambda db: True)
+    request = claim.Request(queue_name="default", limit=1, worker_id=add_worker().pk)
+    # Enough for the session to begin inserting through its routine.
+    public = [echo.enqueue().pk for _ in range(120)]
+    assert [each.id for each in claim.claim(request).attempts] == public[:1]
+
+    with transaction.atomic():
+        query("CREATE SCHEMA tenant")
+        query("CREATE TABLE tenant.bgtasks_task (LIKE bgtasks_task INCLUDING ALL)")
+        query("SET LOCAL search_path = tenant, public")
+        own = echo.enqueue(7)
+        claimed = [(each.id, "7" in each.payload) for each in claim.claim(request).attempts]
+        in_public = query("SELECT count(*) FROM public.bgtasks_task")
+        transaction.set_rollback(True)
+
+    assert (claimed, in_public) == ([(own.pk, True)], [120])
 
 
 @pytest.mark.parametrize("after", [None, (0, 0)])

@@ -1,0 +1,15 @@
+"""Creates what the queue keeps in PostgreSQL besides its tables. It runs after every `migrate`."""
+
+from django.db import connections
+
+from django_bgtasks.db import citus, dialect_of, routines
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.store import claim, inserts
+
+
+def install(using: str) -> None:
+    """Create what is missing in the database `using`, if that is the queue's."""
+    db = connections[using]
+    if using == queue_alias() and (dialect := dialect_of(db)).has_batch_statements:
+        routines.install(db, [*claim.usual_routines(dialect), inserts.procedure(dialect)])
+        citus.install(db)
