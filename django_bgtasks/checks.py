@@ -12,13 +12,14 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.utils.module_loading import import_string
 
-from django_bgtasks import celery, conf, registry, validators
+from django_bgtasks import conf, registry, validators
 from django_bgtasks.db import dialect_of, sqlite_modes
 from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Schedule
 from django_bgtasks.registry import shared_limits
 from django_bgtasks.store.schedules import declarations, validation
+from django_bgtasks.worker import celery_hooks
 
 TAG = "bgtasks"
 
@@ -82,7 +83,7 @@ def check_database(
             "and the queue chooses IMMEDIATE and WAL."
         )
         messages.append(checks.Warning(message, hint=hint, id="bgtasks.W001"))
-    if apps.is_installed("django_celery_beat") and celery.is_in_settings():
+    if apps.is_installed("django_celery_beat") and celery_hooks.is_in_settings():
         messages += import_module("django_bgtasks.celery.beat_checks").unimported_rows()
     return messages
 

@@ -6,5 +6,3 @@ tasks, and hands them back to its tracer. Only a project that uses Celery import
     .delay() ─▶ transport ─▶ messages ─▶ a row ─▶ tasks ─▶ attempts ─▶ Celery's tracer
                     └▶ control                                           └▶ results, chords
 """
-
-from django_bgtasks.worker.celery_hooks import is_in_settings  # noqa: F401
