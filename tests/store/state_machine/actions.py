@@ -46,7 +46,9 @@ class Actions(Mirror):
             priority=task.priority,
             fair_key=task.fair_key,
             unique=task.is_unique,
-            run_after=None if task.is_due else LONG,
+            debounce=LONG / 4 if task.is_debounced else None,
+            debounce_max=LONG / 2 if task.is_debounced else None,
+            run_after=None if task.is_due or task.is_debounced else LONG,
             expires=2 * LONG if task.can_expire else None,
             depends_on=[parent.id for parent in task.parents],
             even_if_failed=task.even_if_failed,
@@ -160,6 +162,11 @@ class Actions(Mirror):
             self.backdate(task, "run_after")
             task.is_due = True
 
+    def outlast_debounce_max(self, tasks):
+        for task in tasks:
+            self.backdate(task, "created_at")
+            task.is_overlong = True
+
     def expire(self, tasks):
         for task in tasks:
             self.backdate(task, "expires_at")
@@ -173,10 +180,10 @@ class Actions(Mirror):
     def _check_order(self, line, taken):
         """Return the rest of the line. No key may go twice while another waits for its turn."""
         left = list(line)
-        for count, task in enumerate(taken):
+        for place, task in enumerate(taken):
             left.remove(task)
             assert not any(other.goes_before(task) for other in left)
-            keys = [t.fair_key for t in taken[:count] if t.priority == task.priority]
+            keys = [t.fair_key for t in taken[:place] if t.priority == task.priority]
             waiting = {t.fair_key for t in left if t.priority == task.priority}
             assert all(keys.count(task.fair_key) <= keys.count(key) for key in waiting)
         return left

@@ -13,6 +13,7 @@ from tests.store.state_machine.actions import ENDINGS, Actions
 from tests.store.state_machine.model import LEGAL, PENDING, Task
 
 QUEUES = ("default", "mail")
+FAIR_KEYS = (None, None, None, "a", "a", "b")
 OPERATIONS = ("cancel", "retry", "delete", "run_now")
 MOVES = {}
 
@@ -93,7 +94,7 @@ class Machine(RuleBasedStateMachine):
                 id=None,
                 kind=kind,
                 key=int(self.one_in(5)),
-                fair_key=self.chance.choice([None, None, None, "a", "a", "b"]),
+                fair_key=self.chance.choice(FAIR_KEYS),
                 queue_name=QUEUES[self.one_in(5)],
                 priority=int(self.one_in(4)),
                 parents=list(parents),
@@ -106,6 +107,30 @@ class Machine(RuleBasedStateMachine):
         # Before housekeeping has seen the new edges.
         if parents and self.one_in(4):
             self.do("operate", self.chance.choice(OPERATIONS), parents)
+
+    @move(5)
+    def debounce(self):
+        """Call, let the task get some way towards running, and call again."""
+        kind = self.chance.choice(["plain", "hooked", "limited", "limited"])
+        for _ in range(self.chance.randint(1, 3)):
+            task = Task(
+                id=None,
+                kind=kind,
+                fair_key=self.chance.choice(FAIR_KEYS),
+                queue_name=QUEUES[self.one_in(5)],
+                priority=int(self.one_in(4)),
+                is_unique=True,
+                is_debounced=True,
+                is_due=False,
+                can_expire=self.one_in(4),
+            )
+            self.do("enqueue", task, self.one_in(10))
+            waiting = [t for t in self.model.having(*PENDING) if t.is_debounced and t.is_unique]
+            if self.one_in(2):
+                self.do("become_due", waiting)
+                self.keep_house()
+            if self.one_in(4):
+                self.do("outlast_debounce_max", waiting)
 
     @move(5)
     def operate(self):

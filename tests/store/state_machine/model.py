@@ -36,6 +36,9 @@ class Task:
     parents: list["Task"] = field(default_factory=list)
     even_if_failed: bool = False
     is_unique: bool = False
+    is_debounced: bool = False
+    # Its burst has lasted longer than `debounce_max`.
+    is_overlong: bool = False
     is_due: bool = True
     can_expire: bool = False
     has_expired: bool = False
@@ -101,7 +104,16 @@ class Model:
                 task.is_unique
                 and duplicate.is_unique
                 and (duplicate.kind, duplicate.key) == (task.kind, task.key)
+                and duplicate.is_debounced == task.is_debounced
             ):
+                if duplicate.is_overlong:
+                    duplicate.is_unique = False
+                    break
+                if task.is_debounced:
+                    # The one way back from "limit" or "ready", and so no part of `LEGAL`.
+                    duplicate.state, duplicate.is_due = "scheduled", False
+                    duplicate.queue_name, duplicate.priority = task.queue_name, task.priority
+                    duplicate.fair_key = task.fair_key
                 duplicate.is_due |= task.is_due
                 duplicate.can_expire &= task.can_expire
                 duplicate.has_expired = False
