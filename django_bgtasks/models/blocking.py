@@ -123,7 +123,7 @@ class Turn(Row):
 class LastTurn(Row):
     """Records which key of a line had the latest turn."""
 
-    # The `line` of its turns.
+    # The `line` of its turns, plus 1 or 2 for the claims that take only sync or only async tasks.
     id = models.BigIntegerField(primary_key=True)
     key_hash = models.BigIntegerField()
 

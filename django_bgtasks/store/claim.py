@@ -23,6 +23,7 @@ from django_bgtasks.db.sql import (
     execute,
     fetch,
     fetch_by_index,
+    has_id,
     id_list,
     tasks_by,
 )
@@ -115,6 +116,8 @@ class Request:
     skips_if_crowded: bool = False
     # Picks from the first `limit` tasks. By default, all up to the first that is never prefetched.
     choose: Callable[[list[Candidate]], list[Candidate]] | None = None
+    # Set if `choose` has room for one kind of task only: True for async, and False for sync.
+    only_async: bool | None = None
     # A rate-limited task must begin within this many seconds of `Claim.at`.
     start_margin: float = 0.0
 
@@ -148,7 +151,7 @@ def claim(request: Request) -> Batch:
         # Read after the commit, which on SQLite frees the one write lock sooner.
         sql = f"""
             SELECT {", ".join(column for column, _ in rules.columns)} FROM {tasks_by("PRIMARY")}
-            WHERE id IN ({id_list(ids)}) AND claim = %(token)s"""
+            WHERE {has_id(ids)} AND claim = %(token)s"""
         row_of = {row[1]: row for row in fetch(sql, params)} if ids else {}
         rows = [row_of[task_id] for task_id in ids if task_id in row_of]
     else:
@@ -272,11 +275,14 @@ def _claim_in_steps(
     if len(chosen) > 1:
         chosen = list(_within(request.byte_limit, chosen, rules.size))
     if ids := [task.id for task in chosen]:
-        execute(f"UPDATE bgtasks_task SET {rules.assignments} WHERE id IN ({id_list(ids)})", params)
+        execute(f"UPDATE bgtasks_task SET {rules.assignments} WHERE {has_id(ids)}", params)
         limits.log_starts([task.id for task in chosen if task.limit_key], request.start_margin)
         turns.leave([task.id for task in chosen if task.is_fair])
         if fair_round is not None:
-            fair_round.take(ids)
+            # A task that was passed over is next. With room for one kind, that could be for hours.
+            taken = set(ids)
+            in_order = [task.id for task in takewhile(lambda task: task.id in taken, head)]
+            fair_round.take(in_order if request.only_async is None else ids)
     return ids, any(task.never_prefetch for task in head)
 
 
@@ -295,7 +301,9 @@ def _lock_next(
     conditions = _conditions(whole_queue, queue_dialect())
     waiting = turns.Waiting(name, conditions, params, "bgtasks_ready", _CANDIDATE)
     fair_round = turns.Round(
-        waiting, refuse=lambda rows: _with_locked_keys(starmap(Candidate, rows))
+        waiting,
+        refuse=lambda rows: _with_locked_keys(starmap(Candidate, rows)),
+        cursor=[None, False, True].index(request.only_async),
     )
     head = list(starmap(Candidate, fair_round.lock(request.limit)))
     if fair_round.has_fair_tasks:
@@ -328,8 +336,9 @@ def _prefetchable(head: list[Candidate]) -> list[Candidate]:
 def _within(byte_limit: int, tasks: list[Candidate], size_sql: str) -> Iterator[Candidate]:
     """Yield tasks up to and including the one that reaches `byte_limit`."""
     select = f"SELECT id, {size_sql} FROM {tasks_by('PRIMARY')}"
-    for batch in batches(tasks, _MEASURED_AT_ONCE):
-        sizes = dict(fetch(f"{select} WHERE id IN ({id_list(task.id for task in batch)})"))
+    at_once = len(tasks) if queue_dialect().has_batch_statements else _MEASURED_AT_ONCE
+    for batch in batches(tasks, at_once):
+        sizes = dict(fetch(f"{select} WHERE {has_id(task.id for task in batch)}"))
         for task in batch:
             yield task
             byte_limit -= sizes[task.id]

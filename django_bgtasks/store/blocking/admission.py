@@ -169,19 +169,30 @@ def _choose(
             wait = max((seconds for free, seconds in windows if free == room), default=0.0)
             waits[key] = 0.0 if room == BATCH else max(wait, 0.001)
 
-    chosen, delays = {}, {}
-    counts = {key: room + (key in waits) for key, room in rooms.items()}
-    for key, blocked in _first_blocked(counts, paused).items():
-        ids = [task_id for _, task_id in blocked[: rooms[key]]]
-        if key in waits and len(blocked) > len(ids):
-            delays[key] = waits[key]
-        if ids and blocked[0][0] < turns.FAIR_BELOW:
-            in_turns = _lock_in_turns(key, len(ids), paused)
-            if len(in_turns) < len(ids):
-                delays[key] = min(delays.get(key, _LOCKED_DELAY), _LOCKED_DELAY)
-            ids = in_turns
-        chosen.update(dict.fromkeys(ids, key))
-    return chosen, delays
+    blocked = _first_blocked({key: room + (key in waits) for key, room in rooms.items()}, paused)
+    delays = {key: wait for key, wait in waits.items() if len(blocked[key]) > rooms[key]}
+    first = {key: tasks[: rooms[key]] for key, tasks in blocked.items() if rooms[key]}
+    ids = {key: [task_id for _, task_id in tasks] for key, tasks in first.items()}
+    for key in _keys_with_turns(first, paused):
+        ids[key] = _lock_in_turns(key, len(first[key]), paused)
+        if len(ids[key]) < len(first[key]):
+            delays[key] = min(delays.get(key, _LOCKED_DELAY), _LOCKED_DELAY)
+    return {task_id: key for key in ids for task_id in ids[key]}, delays
+
+
+def _keys_with_turns(first: Mapping[str, list[tuple[int, int]]], paused: list[str]) -> set[str]:
+    """Return the limit keys whose first tasks may not be next, as several fair keys wait there.
+
+    Finding them in bulk keeps admission quick where each limit key has one fair key.
+    """
+    fair = {
+        task_id: key
+        for key, tasks in first.items()
+        for claim_order, task_id in tasks
+        if claim_order < turns.FAIR_BELOW
+    }
+    keyless = _first_blocked(dict.fromkeys(fair.values(), 1), paused, after=turns.FAIR_BELOW)
+    return {*keyless, *(fair[task_id] for task_id in fair.keys() - turns.without_rivals(fair))}
 
 
 def _count_slots(keys: list[str]) -> Counter[tuple[str, str]]:
@@ -215,26 +226,28 @@ def _is_admissible(key_sql: str, paused_sql: str) -> str:
     return f"limit_key = {key_sql} AND {IS_BLOCKED} {not_paused}"
 
 
-def _first_sql(key_sql: str, count_sql: str, paused: list[str]) -> str:
+def _first_sql(key_sql: str, count_sql: str, paused: list[str], after: int | None = None) -> str:
+    is_after = "" if after is None else f"AND claim_order > {after:d}"
     return f"""
         SELECT limit_key, claim_order, id FROM {tasks_by("bgtasks_limited")}
-        WHERE {_is_admissible(key_sql, marks(paused))} ORDER BY claim_order, id LIMIT {count_sql}"""
+        WHERE {_is_admissible(key_sql, marks(paused))} {is_after}
+        ORDER BY claim_order, id LIMIT {count_sql}"""
 
 
 def _first_blocked(
-    counts: Mapping[str, int], paused: list[str]
+    counts: Mapping[str, int], paused: list[str], *, after: int | None = None
 ) -> dict[str, list[tuple[int, int]]]:
     """Return the `claim_order` and the id of so many of each key's first tasks, in that order."""
     rows = []
     if not queue_dialect().has_arrays:
-        of_key = f"SELECT * FROM ({_first_sql('%s', '%s', paused)}) AS task"
+        of_key = f"SELECT * FROM ({_first_sql('%s', '%s', paused, after)}) AS task"
         for batch in batches(counts, _UNITED_AT_ONCE):
             params = chain(*([key, *paused, counts[key]] for key in batch))
             rows += fetch(" UNION ALL ".join([of_key] * len(batch)), list(params))
     elif counts:
         sql = f"""
             SELECT task.* FROM unnest(%s::text[], %s::int[]) AS given(key, count),
-            LATERAL ({_first_sql("given.key", "given.count", paused)}) AS task"""
+            LATERAL ({_first_sql("given.key", "given.count", paused, after)}) AS task"""
         rows = fetch(sql, [list(counts), list(counts.values()), *paused])
     blocked = defaultdict(list)
     for key, claim_order, task_id in sorted(rows):

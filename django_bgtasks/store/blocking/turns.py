@@ -18,7 +18,7 @@ from secrets import randbits
 from typing import Any, NamedTuple
 
 from django_bgtasks.db import queue_dialect
-from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, id_list, tasks_by
+from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, has_id, id_list, tasks_by
 from django_bgtasks.db.transactions import BATCH, for_update
 from django_bgtasks.status import Status, WaitingFor
 from django_bgtasks.store.blocking import limits
@@ -29,6 +29,8 @@ _SHIFT = 1000
 FAIR_BELOW = -_SHIFT // 2
 # The key of the tasks that have none. Each hash is higher, and at most `_LAST_KEY`.
 _KEYLESS, _LAST_KEY = 0, 2**62
+# Each line has this many cursors. Their ids are the line's number and those that follow it.
+_CURSORS = 4
 _INSERTED_AT_ONCE = 5000
 # SQLite joins at most 500 queries with UNION.
 _UNITED_AT_ONCE = 200
@@ -76,7 +78,7 @@ def at_limit(limit_key: str) -> str:
 def enter(ids: Collection[int]) -> None:
     """Give a turn to those of the fair tasks that are in a line. The caller has locked them."""
     for batch in batches(ids, _INSERTED_AT_ONCE):
-        sql = f"SELECT id, {_PLACE} FROM {tasks_by('PRIMARY')} WHERE id IN ({id_list(batch)})"
+        sql = f"SELECT id, {_PLACE} FROM {tasks_by('PRIMARY')} WHERE {has_id(batch)}"
         values = [
             f"({row[0]},{line},{_hash(row[-1] or '')})"
             for row in fetch(sql)
@@ -99,11 +101,20 @@ def move(ids: Collection[int]) -> None:
     enter(ids)
 
 
+def without_rivals(ids: Collection[int]) -> set[int]:
+    """Return those of the fair tasks in whose line every fair task has the same key."""
+    keys = f"SELECT key_hash FROM {_turns_in_order()} WHERE line = own.line ORDER BY key_hash"
+    sql = f"""
+        SELECT id FROM (SELECT id, line FROM bgtasks_turn WHERE {has_id(ids)}) AS own
+        WHERE ({keys} LIMIT 1) = ({keys} DESC LIMIT 1)"""
+    return {pk for (pk,) in fetch(sql)} if ids else set()
+
+
 def forget_empty_lines() -> None:
     """Delete the last turn of each line that has no fair task left."""
     empty = fetch(f"""
         SELECT id FROM bgtasks_last_turn WHERE (
-            SELECT line FROM bgtasks_turn WHERE line = bgtasks_last_turn.id
+            SELECT line FROM bgtasks_turn WHERE line = (bgtasks_last_turn.id & ~{_CURSORS - 1})
             ORDER BY line, key_hash LIMIT 1
         ) IS NULL LIMIT {20 * BATCH}""")
     delete_by_id("bgtasks_last_turn", [line for (line,) in empty])
@@ -112,17 +123,21 @@ def forget_empty_lines() -> None:
 class Round:
     """Locks the next waiting tasks, by priority and then in turns, inside one transaction.
 
-    `refuse` is given the rows that were locked, and returns the ids of those to pass over.
+    `refuse` is given the rows that were locked, and returns the ids of those to pass over. A round
+    that can take only some kinds of task has a `cursor` of its own, so as to skip nobody's turn.
     """
 
     def __init__(
-        self, waiting: Waiting, refuse: Callable[[list[Row]], Collection[int]] = lambda rows: ()
+        self,
+        waiting: Waiting,
+        refuse: Callable[[list[Row]], Collection[int]] = lambda rows: (),
+        cursor: int = 0,
     ) -> None:
-        self._waiting, self._refuse = waiting, refuse
+        self._waiting, self._refuse, self._cursor = waiting, refuse, cursor
         self.has_fair_tasks = False
-        # The line and the key of each locked task, by id.
+        # The id of the `LastTurn` and the key of each locked task, by id.
         self._turns: dict[int, tuple[int, int]] = {}
-        # For each line whose last turn this round may write, whether it has one already.
+        # For each `LastTurn` that this round may write, by id, whether it exists already.
         self._has_last_turn: dict[int, bool] = {}
 
     def lock(self, count: int) -> list[Row]:
@@ -145,12 +160,12 @@ class Round:
 
     def take(self, ids: Collection[int]) -> None:
         """Record that these of the locked tasks, in the order given, have had their turns."""
-        for line, key in dict(self._turns[pk] for pk in ids).items():
-            if self._has_last_turn.get(line):
-                execute(f"UPDATE bgtasks_last_turn SET key_hash = {key} WHERE id = {line}")
-            elif line in self._has_last_turn:
+        for last_id, key in dict(self._turns[pk] for pk in ids).items():
+            if self._has_last_turn.get(last_id):
+                execute(f"UPDATE bgtasks_last_turn SET key_hash = {key} WHERE id = {last_id}")
+            elif last_id in self._has_last_turn:
                 execute(f"""
-                    INSERT INTO bgtasks_last_turn (id, key_hash) VALUES ({line}, {key})
+                    INSERT INTO bgtasks_last_turn (id, key_hash) VALUES ({last_id}, {key})
                     {queue_dialect().keep_existing_sql}""")
 
     def _select(self, columns: str, condition: str, limit: int, lock: str = "") -> list[Row]:
@@ -170,7 +185,7 @@ class Round:
         self, order: int, fair: _Head | None, plain: _Head | None, *, count: int
     ) -> list[Row]:
         line = _line(self._waiting.name, order - _SHIFT)
-        last_key = _KEYLESS
+        last_id, last_key = line + self._cursor, _KEYLESS
         if fair:
             if fair.line != line:
                 # A worker that knows nothing of turns has put it here, and maybe others.
@@ -178,7 +193,8 @@ class Round:
                 oldest = self._select("id", condition, BATCH, for_update(skip_locked=True))
                 move([pk for (pk,) in oldest])
             is_oldest = plain is None or fair.id < plain.id
-            last_key = self._lock_last_turn(line, fair.key - 1 if fair.key and is_oldest else None)
+            before_oldest = fair.key - 1 if fair.key and is_oldest else _LAST_KEY
+            last_key = self._lock_last_turn(last_id, default=before_oldest)
 
         def keyless(after: int, limit: int) -> list[int]:
             condition = f"{_is_between('claim_order', order)} AND id + 0 > {after}"
@@ -193,26 +209,26 @@ class Round:
                 break
             locked = self._lock_ids(keys, order)
             rows += [locked[pk] for pk in keys if pk in locked]
-            self._turns |= {pk: (line, keys[pk]) for pk in locked}
+            self._turns |= {pk: (last_id, keys[pk]) for pk in locked}
             if missed := keys.keys() - locked.keys():
                 passed += len(missed)
                 _drop_stale(missed, line)
         return rows[:count]
 
-    def _lock_last_turn(self, line: int, first_time: int | None) -> int:
-        sql = f"SELECT key_hash FROM bgtasks_last_turn WHERE id = {line}"
+    def _lock_last_turn(self, last_id: int, *, default: int) -> int:
+        sql = f"SELECT key_hash FROM bgtasks_last_turn WHERE id = {last_id}"
         rows = fetch(f"{sql} {for_update(skip_locked=True)}")
         if not rows and fetch(sql):
             # Another claim is going on from there. Any other place is as fair, and out of its way.
             return randbits(62)
-        self._has_last_turn[line] = bool(rows)
-        return int(rows[0][0]) if rows else _LAST_KEY if first_time is None else first_time
+        self._has_last_turn[last_id] = bool(rows)
+        return int(rows[0][0]) if rows else default
 
     def _lock_ids(self, ids: Collection[int], order: int) -> dict[int, Row]:
         waiting = self._waiting
         # As a truth value, the condition cannot lead the planner to scan the whole line.
         sql = f"""
-            SELECT {waiting.columns} FROM {tasks_by("PRIMARY")} WHERE id IN ({id_list(ids)})
+            SELECT {waiting.columns} FROM {tasks_by("PRIMARY")} WHERE {has_id(ids)}
             AND coalesce({waiting.where} AND claim_order IN ({order}, {order - _SHIFT}), false)
             {for_update(skip_locked=True)}"""
         rows = fetch(sql, waiting.params)
@@ -347,7 +363,7 @@ def _line_of(
 
 
 def _line(name: str, order: int) -> int:
-    return _hash(f"{order} {name}")
+    return _hash(f"{order} {name}") & -_CURSORS
 
 
 def _hash(text: str) -> int:

@@ -150,6 +150,21 @@ def test_each_key_can_have_its_own_slots(ledger):
     assert served(ledger) == "ababab"
 
 
+def test_async_tasks_that_pass_busy_threads_cost_no_key_its_turn():
+    def only_async(head):
+        return [task for task in head if task.name == fair.serve_async.name][:1]
+
+    enqueue(serve, "abc" * 4)
+    enqueue(fair.serve_async, "xy" * 20)
+    request = claim.Request(queue_name="default", limit=9, choose=only_async, only_async=True)
+    passing, in_turns = [], []
+    for _ in range(10):
+        passing += [Task.objects.get(pk=each.id) for each in claim.claim(request).attempts]
+        in_turns += claimed(1)
+    assert sorted(customers_of(in_turns)) == sorted("abcxy" * 2)
+    assert sorted(customers_of(passing)) == sorted("xy" * 5)
+
+
 def test_tasks_that_end_unrun_leave_nothing_behind():
     cancelled, deleted, ran = (Task.objects.filter(pk=pk) for pk in enqueue(serve, "abc"))
     cancelled.cancel()

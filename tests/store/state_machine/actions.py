@@ -8,8 +8,9 @@ from django.db import transaction
 from django_bgtasks import pause_queue, resume_queue
 from django_bgtasks.db.fields import Now
 from django_bgtasks.exceptions import ClaimLost
-from django_bgtasks.models import WorkerProcess
-from django_bgtasks.store import actions, checkpoints, claim, complete, progress, workers
+from django_bgtasks.models import Wait, WorkerProcess
+from django_bgtasks.status import WaitingFor
+from django_bgtasks.store import actions, checkpoints, claim, complete, progress, waits, workers
 from django_bgtasks.store.attempt import Outcome, Problem, Verdict
 from django_bgtasks.store.checkpoints import MAIN, Entry, Setbacks
 from tests.store.state_machine.mirror import LONG, Mirror
@@ -39,6 +40,8 @@ class Actions(Mirror):
         self.numbers = count(1)
         self.worker_ids = [self._start_worker(), self._start_worker()]
         self.silent = set()
+        # The wait at which each attempt has stopped, and which is therefore how it ends.
+        self.wait_ids = {}
 
     def enqueue(self, task, roll_back=False):
         function = getattr(functions, task.kind).using(
@@ -101,6 +104,8 @@ class Actions(Mirror):
         live = {attempt: self.model.holder(attempt) for attempt in attempts}
         for attempt, ending in zip(attempts, endings, strict=True):
             attempt.outcome = ENDINGS[ending]
+            if wait_id := self.wait_ids.pop(attempt, None):
+                attempt.outcome = Outcome(Verdict.SNOOZED, wait_id=wait_id)
             attempt.progress = (next(self.numbers), None, "") if ending == "returns" else None
         report = complete.record(attempts, wait=wait)
         assert not report.locked
@@ -132,6 +137,48 @@ class Actions(Mirror):
         else:
             with pytest.raises(ClaimLost):
                 checkpoints.write(attempt, [entry], (), Setbacks())
+
+    def wait(self, attempt, kind):
+        task = self.model.holder(attempt)
+        if task is None:
+            with pytest.raises(ClaimLost):
+                waits.poll(attempt, waits.Request("stale", WaitingFor(kind), "paid", 0))
+        elif attempt not in self.wait_ids:
+            task.wait = task.wait or kind
+            request = waits.Request(
+                f"wait {task.waits_passed}", WaitingFor(task.wait), "paid", LONG
+            )
+            found = waits.poll(attempt, request)
+            if task.can_go_on:
+                assert found == (task.values.pop(0) if task.wait == "value" and task.values else "")
+                assert waits.poll(attempt, request) == found
+                task.wait, task.is_time_up, task.failures, task.crashes = None, False, 0, 0
+                task.waits_passed += 1
+            else:
+                assert isinstance(found, int)
+                self.wait_ids[attempt] = found
+
+    def send(self, tasks, roll_back=False):
+        value = next(self.numbers)
+        reached = [task for task in tasks if task.state not in ("succeeded", "cancelled")]
+        with transaction.atomic():
+            assert waits.send(self.rows(*tasks), "paid", value) == len(reached)
+            transaction.set_rollback(roll_back)
+        for task in [] if roll_back else reached:
+            task.values.append(str(value))
+
+    def wake(self, tasks):
+        asleep = [task for task in tasks if task.state == "sleep"]
+        assert waits.end_sleeps(self.rows(*tasks)) == len(asleep)
+        for task in asleep:
+            task.is_time_up = True
+            self.model.move(task, task.next_stop)
+
+    def run_out_of_time(self, tasks):
+        for task in tasks:
+            assert Wait.objects.filter(task_id=task.id).update(due_at=Now(-LONG)) == 1
+            task.is_time_up = True
+        self.do_chore("waits")
 
     def crash(self, worker_id):
         held = [task for task in self.model.having("running") if task.worker_id == worker_id]

@@ -170,6 +170,25 @@ class Machine(RuleBasedStateMachine):
         if self.one_in(2):
             self.record(attempts)
 
+    @move(7)
+    def wait(self):
+        """Stop at a wait, and let values and time come before or after that is recorded."""
+        attempts = self.do("claim", self.a_worker(), self.a_busy_queue(), 2) + self.attempts()[:1]
+        attempts = list(dict.fromkeys(attempts))
+        for attempt in attempts:
+            self.do("wait", attempt, self.chance.choice(["sleep", "value", "value"]))
+        if self.one_in(2):
+            self.end_waits()
+            self.keep_house()
+        self.record(attempts)
+
+    @move(4)
+    def end_waits(self):
+        tasks = list(self.model.tasks.values())
+        waiting = [task for task in tasks if task.wait]
+        self.do("send", self.some(tasks if self.one_in(3) else waiting), self.one_in(5))
+        self.do(self.chance.choice(["wake", "run_out_of_time"]), self.some(waiting)[:1])
+
     @move(4)
     def finish(self):
         self.record(self.attempts())
@@ -216,6 +235,7 @@ class Machine(RuleBasedStateMachine):
         for worker_id in actions.worker_ids:
             actions.crash(worker_id)
         actions.become_due(task for task in self.model.tasks.values() if not task.is_due)
+        actions.run_out_of_time([task for task in self.model.tasks.values() if task.wait])
         actions.settle()
         while ready := self.model.having("ready"):
             attempts = actions.claim(actions.worker_ids[0], ready[0].queue_name, len(ready))

@@ -22,7 +22,7 @@ def read_rows():
         SELECT id, CASE status WHEN 'waiting' THEN waiting_for ELSE status END,
             {", ".join(COLUMNS)}, encoded_result,
             (SELECT done FROM bgtasks_progress WHERE task_id = task.id),
-            (SELECT value FROM bgtasks_checkpoint WHERE task_id = task.id)
+            (SELECT value FROM bgtasks_checkpoint WHERE task_id = task.id AND name = 'checkpoint')
         FROM bgtasks_task AS task""")
     return {row[0]: tuple(row[1:]) for row in rows}
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from django_bgtasks.store.attempt import Verdict
 
 CONCURRENCY = 2
-# The status `waiting` is two states here: for other "tasks", and for a "limit".
-PENDING = ("tasks", "limit", "scheduled", "ready")
+# The status `waiting` is four states here, by what the task waits for.
+SUSPENDED = ("sleep", "value")
+PENDING = (*SUSPENDED, "tasks", "limit", "scheduled", "ready")
 ENDED = ("succeeded", "failed", "cancelled")
 
 LEGAL = {
@@ -18,7 +19,9 @@ LEGAL = {
     "scheduled": {"limit", "ready", "cancelled"},
     "limit": {"ready", "cancelled"},
     "ready": {"running", "limit", "cancelled"},
-    "running": {"limit", "scheduled", "ready", *ENDED},
+    "sleep": {"limit", "ready", "cancelled"},
+    "value": {"limit", "ready", "cancelled"},
+    "running": {*SUSPENDED, "limit", "scheduled", "ready", *ENDED},
     "failed": {*PENDING, "cancelled"},
     "cancelled": {*PENDING},
     "succeeded": set(),
@@ -55,6 +58,12 @@ class Task:
     result: str | None = None
     progress: float | None = None
     checkpoint: str | None = None
+    # The kind of wait that it has begun and not got past, and how many it has got past.
+    wait: str | None = None
+    is_time_up: bool = False
+    waits_passed: int = 0
+    # The values that were sent to it and not yet taken.
+    values: list[str] = field(default_factory=list)
 
     def __repr__(self):
         parents = [parent.id for parent in self.parents]
@@ -76,6 +85,10 @@ class Task:
     def is_limited(self):
         """The two kinds share one limit."""
         return self.kind in ("limited", "sharing")
+
+    @property
+    def can_go_on(self):
+        return self.is_time_up or (self.wait == "value" and bool(self.values))
 
     @property
     def needs_care(self):
@@ -166,6 +179,8 @@ class Model:
             or task.crashes >= 3
         ):
             state = "failed"
+        elif outcome.wait_id and not task.can_go_on:
+            task.is_due, state = True, task.wait
         else:
             task.is_due = not outcome.delay
             state = task.next_stop
@@ -223,6 +238,8 @@ class Model:
         if task.state in PENDING and task.has_expired:
             moves.add("cancelled")
         if task.state == "scheduled" and task.is_due:
+            moves.add(task.next_stop)
+        if task.state in SUSPENDED and task.can_go_on:
             moves.add(task.next_stop)
         if task.state == "limit" and self._is_next_for_a_slot(task):
             moves.add("ready")
