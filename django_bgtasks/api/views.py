@@ -33,7 +33,7 @@ from django_bgtasks.models import Schedule, Task
 from django_bgtasks.presentation import filters, serializers
 from django_bgtasks.status import CANCELLABLE, RETRYABLE, Status, WaitingFor
 from django_bgtasks.store import actions, queues, waits
-from django_bgtasks.store.reports import listing, overview
+from django_bgtasks.store.reports import overview, search
 
 # For each status that can be asked for: its permission, the change, and the statuses it applies to.
 _CHANGES = {
@@ -188,7 +188,7 @@ class ScheduleViewSet(RowViewSet):
         exact = {k: v for k, v in self.query.items() if k in ("name", "task_name", "status")}
         rows = Schedule.objects.filter(**exact)
         if "search" in self.query:
-            rows = rows.filter(listing.containing(self.query["search"], ["name"]))
+            rows = rows.filter(search.containing(self.query["search"], ["name"]))
         return [serializers.schedule(row) for row in self.paginate_queryset(rows) or ()]
 
     def update(self, request: Request, id: str) -> Response:

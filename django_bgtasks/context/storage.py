@@ -83,7 +83,7 @@ class Storage:
         self._write(entries, obsolete, Setbacks() if advances else None)
 
     def write_with(self, query: Callable[[], T], name: str) -> T:
-        """Run a transaction that may store the row `name`, and reset the counts."""
+        """Run a query that may store the row `name`, and reset the counts."""
         self._note_changed([name])
         self._has_written = True
         return self._with_retries(query)

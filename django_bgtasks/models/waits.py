@@ -15,10 +15,7 @@ if TYPE_CHECKING:
 
 
 class Wait(Row):
-    """Records a sleep, or a wait for a value, until an attempt stores its end as a checkpoint.
-
-    It is written only under its task's lock.
-    """
+    """Records a sleep, or a wait for a value, until an attempt stores its end as a checkpoint."""
 
     task_id: int
     task: "models.ForeignKey[Task, Task]" = models.ForeignKey(

@@ -115,7 +115,11 @@ def hold(attempt: Attempt) -> Held:
     for token, failures, crashes, terms in fetch(sql, [attempt.id]):
         if token == attempt.claim.token:
             return Held(attempt.id, Setbacks(failures, crashes), terms)
-    raise ClaimLost(f"Task {attempt.id} now belongs to another attempt, so nothing was saved.")
+    raise claim_lost(attempt)
+
+
+def claim_lost(attempt: Attempt) -> ClaimLost:
+    return ClaimLost(f"Task {attempt.id} now belongs to another attempt, so nothing was saved.")
 
 
 def write_held(

@@ -1,7 +1,7 @@
 """Suspends tasks that sleep or wait for a value, and wakes them.
 
-Whoever decides whether a task may go on holds its lock: the attempt in `poll`, the completer in
-`suspend`, and housekeeping. So a message is either seen before the task is suspended, or wakes it.
+The completer holds a task's lock while it suspends the task, and so does housekeeping when it acts
+on a new message or a due wait. So each is either seen before the task is suspended, or wakes it.
 """
 
 from collections import defaultdict
@@ -15,10 +15,10 @@ from django.db.models import QuerySet
 from django_bgtasks import codec
 from django_bgtasks.conf import settings
 from django_bgtasks.db import notify, queue_dialect
-from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.alias import queue_alias, queue_connection
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, fetch_by_index, id_list
-from django_bgtasks.db.transactions import BATCH, transaction, transactional
+from django_bgtasks.db.transactions import BATCH, for_update, transaction, transactional
 from django_bgtasks.models import ActionRecord, Task
 from django_bgtasks.status import CANCELLABLE, SUSPENDED, WaitingFor
 from django_bgtasks.store import action_records, checkpoints, eager, transitions
@@ -100,50 +100,55 @@ def _end_sleeps(ids: list[int], by: str | None) -> int:
     return len(tasks)
 
 
-@transactional
 def poll(attempt: Attempt, request: Request) -> str | int:
     """Store and return the checkpoint of a wait that has ended. Otherwise return the wait's id."""
-    held = checkpoints.hold(attempt)
-    # An earlier call may have committed, with only its reply lost.
-    if (text := checkpoints.read(attempt.id, request.step)) is not None:
-        return text
-    wait_id, is_over = _find(attempt.id, request.step) or (None, request.seconds == 0)
-    if request.kind == WaitingFor.VALUE:
-        text = _take_message(attempt.id, request.name)
-    if text is None and not is_over:
-        return wait_id or _begin(attempt.id, request)
-    delete_by_id("bgtasks_wait", [wait_id] if wait_id else [])
-    entry = Entry(request.step, text or NO_VALUE)
-    checkpoints.write_held(held, [entry], (), Setbacks())
-    return entry.value
-
-
-def _find(task_id: int, step: str) -> tuple[int, bool] | None:
-    """Return the id of a wait that has begun, and whether its time is up."""
     sql = f"""
-        SELECT id, is_over OR due_at <= {queue_dialect().now_sql()} FROM bgtasks_wait
-        WHERE task_id = %s AND step = %s"""
-    return next(((pk, bool(is_over)) for pk, is_over in fetch(sql, [task_id, step])), None)
+        SELECT (SELECT value FROM bgtasks_checkpoint WHERE task_id = %(task)s AND name = %(step)s),
+            (SELECT 1 FROM bgtasks_message WHERE task_id = %(task)s AND name = %(name)s LIMIT 1),
+            w.id, w.is_over OR w.due_at <= {queue_dialect().now_sql()}
+        FROM (SELECT 1 AS one) AS always
+        LEFT JOIN bgtasks_wait AS w ON w.task_id = %(task)s AND w.step = %(step)s"""
+    params = {"task": attempt.id, "step": request.step, "name": request.name}
+    # There is a checkpoint if an earlier call committed, and only its reply was lost.
+    [(text, has_message, wait_id, is_over)] = fetch(sql, params)
+    if text is None and has_message and request.kind == WaitingFor.VALUE:
+        text = _take_message(attempt, request)
+    if text is None and (is_over if wait_id else request.seconds == 0):
+        checkpoints.write(attempt, [Entry(request.step, text := NO_VALUE)], (), Setbacks())
+    if text is None:
+        return int(wait_id or _begin(attempt, request))
+    delete_by_id("bgtasks_wait", [wait_id] if wait_id else [])
+    return str(text)
 
 
-def _begin(task_id: int, request: Request) -> int:
-    due_at = "NULL" if request.seconds is None else queue_dialect().now_sql(f"{request.seconds:f}")
+def _begin(attempt: Attempt, request: Request) -> int:
+    """Insert a wait, if the attempt's claim holds. Return its id."""
+    db, now_sql = queue_connection(), queue_dialect().now_sql
+    due_at = "NULL" if request.seconds is None else now_sql(f"{request.seconds:f}")
+    can_return = db.features.can_return_columns_from_insert
     sql = f"""
         INSERT INTO bgtasks_wait (task_id, step, kind, name, due_at)
-        VALUES (%s, %s, %s, %s, {due_at})"""
-    execute(sql, [task_id, request.step, request.kind.value, request.name])
-    found = _find(task_id, request.step)
-    assert found is not None
-    return found[0]
+        SELECT id, %s, %s, %s, {due_at} FROM bgtasks_task
+        WHERE id = {attempt.id:d} AND claim = {attempt.claim.token:d} {for_update()}
+        {"RETURNING id" if can_return else ""}"""
+    with db.cursor() as cursor:
+        cursor.execute(sql, [request.step, request.kind.value, request.name])
+        rows = cursor.fetchall() if can_return else [(cursor.lastrowid,)] * cursor.rowcount
+    if not rows:
+        raise checkpoints.claim_lost(attempt)
+    return int(rows[0][0])
 
 
-def _take_message(task_id: int, name: str) -> str | None:
-    """Delete the task's oldest message of this name, and return its value."""
+@transactional
+def _take_message(attempt: Attempt, request: Request) -> str | None:
+    """Turn the task's oldest message of the name into the wait's checkpoint, and return that."""
+    held = checkpoints.hold(attempt)
     sql = """
         SELECT id, value FROM bgtasks_message WHERE task_id = %s AND name = %s
         ORDER BY task_id, name, id LIMIT 1"""
-    for message_id, value in fetch(sql, [task_id, name]):
+    for message_id, value in fetch(sql, [attempt.id, request.name]):
         delete_by_id("bgtasks_message", [message_id])
+        checkpoints.write_held(held, [Entry(request.step, value)], (), Setbacks())
         return str(value)
     return None
 

@@ -18,7 +18,6 @@ from django_bgtasks.status import IN_STATUS_INDEX, Status, status_in
 from django_bgtasks.store.reports import scans
 from django_bgtasks.store.reports.scans import Scan
 from django_bgtasks.store.reports.search import Redact, Search
-from django_bgtasks.store.reports.search import containing as containing
 from django_bgtasks.validators import LARGEST_ID
 
 # How many rows of one index a page may look at. Matching text costs more for each row.

@@ -164,7 +164,8 @@ def _log_failure(
     logger.log(
         level,
         "%s #%d failed on attempt %d%s: %s: %s",
-        *(attempt.name, attempt.id, attempt.number, retry_note + note, problem.type, problem.message),
+        *(attempt.name, attempt.id, attempt.number, retry_note + note),
+        *(problem.type, problem.message),
         exc_info=None if isinstance(error, Fail | Retry) and error.__cause__ is None else error,
         extra={"bgtask_error": problem.type},
     )
