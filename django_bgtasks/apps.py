@@ -36,6 +36,6 @@ class BgtasksConfig(AppConfig):
 
 
 def _install_routines(using: str, **kwargs: object) -> None:
-    from django_bgtasks.store import claim  # It needs the models to be loaded.
+    from django_bgtasks.store.install import install  # It needs the models to be loaded.
 
-    claim.install_routines(using)
+    install(using)

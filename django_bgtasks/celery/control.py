@@ -24,6 +24,8 @@ from django_bgtasks.worker.celery_hooks import SCHEME
 
 # A list of waiting tasks ends here, as a queue may hold millions.
 _MOST_LISTED = 10_000
+# Any other state is a result, or the word of a worker that runs the task, on the old broker say.
+_NOT_STARTED = (states.PENDING, states.RECEIVED, states.RETRY, states.REJECTED)
 
 # A host's worker processes, by the name that Celery would give its worker.
 Nodes = Mapping[str, list[WorkerProcess]]
@@ -68,7 +70,7 @@ def revoke(app: Celery, celery_ids: list[str], *, terminate: bool) -> None:
             if row is None or row.finished_at is None:
                 records.revoke(celery_id)
             if row is None and not isinstance(app.backend, DisabledBackend):
-                if app.backend.get_state(celery_id) not in states.READY_STATES:
+                if app.backend.get_state(celery_id) in _NOT_STARTED:
                     app.backend.mark_as_revoked(celery_id, "revoked")
 
 

@@ -122,6 +122,8 @@ class Transport(virtual.Transport):  # type: ignore[misc]
 
     Channel = Channel
     driver_type = driver_name = SCHEME
+    # With a default host, kombu would warn in every process that the URL names none.
+    default_connection_params: Mapping[str, object] = {}
 
     def drain_events(self, connection: object, timeout: float | None = None) -> None:
         """Deliver a reply. None can come later, so there is nothing to wait for."""

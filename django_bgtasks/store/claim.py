@@ -10,11 +10,9 @@ from typing import NamedTuple
 from zlib import crc32
 
 import msgspec
-from django.db import connections
 
 from django_bgtasks.conf import settings
-from django_bgtasks.db import dialect_of, postgres_batches, queue_dialect, routines
-from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db import postgres_batches, queue_dialect, routines
 from django_bgtasks.db.dialect import Dialect
 from django_bgtasks.db.postgres_batches import ClaimSQL, Shortfall
 from django_bgtasks.db.sql import (
@@ -28,7 +26,6 @@ from django_bgtasks.db.sql import (
     tasks_by,
 )
 from django_bgtasks.db.transactions import for_update, transactional
-from django_bgtasks.store import inserts
 from django_bgtasks.store.attempt import ISOLATE_AFTER, Attempt, Claim
 from django_bgtasks.store.blocking import limits, turns, unique
 
@@ -159,20 +156,6 @@ def claim(request: Request) -> Batch:
         rows.sort()
     attempts = list(starmap(partial(Attempt, new_claim), rows))
     return Batch(attempts, met_never_prefetch, was_crowded=shortfall is Shortfall.CROWDED)
-
-
-def install_routines(using: str) -> None:
-    """Give PostgreSQL a routine for each of the usual claims, and one for the usual insert."""
-    db = connections[using]
-    if using == queue_alias() and (dialect := dialect_of(db)).has_batch_statements:
-        requests = [
-            Request(queue_name="", limit=1, worker_id=0, after=after, skips_if_crowded=skips)
-            for after in (None, (0, 0))
-            for skips in (False, True)
-        ]
-        rules = [_rules(request, dialect) for request in requests]
-        claims = map(postgres_batches.claim_routine, rules)
-        routines.install(db, [*claims, inserts.procedure(dialect)])
 
 
 def usual_routines(dialect: Dialect) -> list[routines.Routine]:
