@@ -63,7 +63,8 @@ def _why_revoked(row: Task) -> str:
 def _time_limit(row: Task) -> float | None:
     definition = registry.by_name.get(row.name)
     stored = StoredOptions.decode(row.terms)
-    return stored.timeout or (definition and definition.resolved.timeout)
+    timeout: float | None = (definition.options_for(stored) if definition else stored).timeout
+    return timeout
 
 
 def _report(row: Task) -> None:

@@ -28,13 +28,11 @@ def main() -> Celery:
     return next(iter(on_this_broker()), None) or _state.get_current_app()
 
 
-@signals.beat_init.connect
 def _limit_celery_beat(sender: Any, **kwargs: object) -> None:
     if is_ours(sender.app.conf.broker_write_url):
         import_module("django_bgtasks.celery.beat").skip_scheduled_entries(sender.scheduler)
 
 
-@signals.worker_init.connect
 def _refuse_celery_worker(sender: object, **kwargs: object) -> None:
     from celery.worker import WorkController
 
@@ -44,3 +42,7 @@ def _refuse_celery_worker(sender: object, **kwargs: object) -> None:
             "The broker bgtasks:// has a worker of its own. In place of `celery worker`, "
             "run `manage.py run_bgtasks`."
         )
+
+
+signals.worker_init.connect(_refuse_celery_worker)
+signals.beat_init.connect(_limit_celery_beat)

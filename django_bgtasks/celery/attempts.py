@@ -12,7 +12,7 @@ import celery
 from celery import exceptions, signals, states
 from celery.app import trace
 from celery.app.task import Context
-from django.db import Error
+from django.db import Error, InterfaceError, OperationalError
 from kombu.exceptions import KombuError
 from kombu.serialization import prepare_accept_content
 from msgspec.structs import replace
@@ -37,6 +37,8 @@ HOSTNAME = control.node_name(socket.gethostname())
 _UNSET = object()
 _NO_LIMIT = nullcontext()
 _TRUSTED_FOR, _OUTAGE_PATIENCE = 0.5, 30.0
+# An error that looks like an outage may come every time, so a task runs again only this often.
+_OUTAGES = 3
 
 
 class TracerFailed(Fail):
@@ -54,7 +56,7 @@ class Run:
         self.celery_id: str = request["id"]
         # Whether its result may be left to its row. It is not once it has stored another state.
         self.has_own_row = has_own_row
-        self.has_returned = self.is_retrying = False
+        self.has_returned = self.is_retrying = self.is_logged = False
         self.connected_at = real_monotonic()
         self.result: object = _UNSET
         # The messages that carry the task on. They are sent once its body has ended.
@@ -157,13 +159,16 @@ class Caller:
         _revocations.check(attempt, run.celery_id)
         if signals.task_received.receivers:
             signals.task_received.send(sender=None, request=requests.build(self._task, request))
-        result, info = self._run_tracer(run)
-        if run.successors:
-            check_connection()
-            if info is not None and info.state == states.RETRY:
-                self._retry(attempt, run, info.retval)
-            for message in run.successors:
-                message.enqueue()
+        try:
+            result, info = self._run_tracer(attempt, run)
+        except Retry:
+            raise
+        except Exception as error:
+            is_outage = isinstance(error, OperationalError | InterfaceError)
+            if is_outage and self._task.acks_late and attempt.number - attempt.failures <= _OUTAGES:
+                # A broker too would deliver it again, having lost the worker's connection.
+                raise Snooze(1) from error
+            raise TracerFailed(f"{type(error).__name__}: {error}") from error
         if info is not None:
             return self._end_early(run, info, result)
         if run.result is not _UNSET:
@@ -171,14 +176,18 @@ class Caller:
         is_ignored = request["ignore_result"] or self._task.ignore_result
         return None if result is None or is_ignored else messages.shown(result)
 
-    def _run_tracer(self, run: Run) -> tuple[object, trace.TraceInfo | None]:
+    def _run_tracer(self, attempt: Attempt, run: Run) -> tuple[object, trace.TraceInfo | None]:
+        """Run the task, and then send the messages that carry it on."""
         request = run.request
         soft_limit = request["timelimit"][1] or self._soft_limit
-        try:
-            with soft_limits.limit(soft_limit) if soft_limit else _NO_LIMIT:
-                traced = self._trace(run.celery_id, request["args"], request["kwargs"], request)
-        except Exception as error:
-            raise TracerFailed(f"{type(error).__name__}: {error}") from error
+        with soft_limits.limit(soft_limit) if soft_limit else _NO_LIMIT:
+            traced = self._trace(run.celery_id, request["args"], request["kwargs"], request)
+        if run.successors:
+            check_connection()
+            if traced.info is not None and traced.info.state == states.RETRY:
+                self._retry(attempt, run, traced.info.retval)
+            for message in run.successors:
+                message.enqueue()
         return traced.retval, traced.info
 
     def _open(self, attempt: Attempt, envelope: Envelope) -> Request:
@@ -236,4 +245,5 @@ class Caller:
             requests.build(self._task, run.request).on_failure(details, return_ok=True)
         if isinstance(error, Snooze):
             raise Fail("A Celery task cannot snooze. Call self.retry() instead.") from error
+        run.is_logged = True
         raise error

@@ -12,6 +12,7 @@ from celery.result import denied_join_result
 from django.conf import settings
 
 from django_bgtasks.celery import apps, attempts, soft_limits
+from django_bgtasks.worker import logs
 from django_bgtasks.worker.supervisor.messages import ChildSpec
 from django_bgtasks.worker.thread_connections import ThreadConnections
 
@@ -93,3 +94,10 @@ def _set_up_logging(spec: ChildSpec) -> None:
     handlers = [*logging.getLogger().handlers, *theirs.handlers]
     if all(isinstance(each, logging.NullHandler) for each in handlers):
         theirs.handlers += logging.getLogger("django_bgtasks").handlers
+    logs.logger.addFilter(_without_repeated_traceback)
+
+
+def _without_repeated_traceback(record: logging.LogRecord) -> bool:
+    if (run := attempts.current()) is not None and run.is_logged:
+        record.exc_info = record.exc_text = None
+    return True

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from celery import Celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -13,9 +13,8 @@ from msgspec.structs import replace
 from django_bgtasks import conf, middleware, validators
 from django_bgtasks.celery import messages
 from django_bgtasks.celery.messages import Envelope
-from django_bgtasks.store import enqueue
+from django_bgtasks.store import eager, enqueue
 from django_bgtasks.store.calls import NO_STORED_OPTIONS, Call, EnqueueOptions, StoredOptions
-from django_bgtasks.task import enqueuing
 from django_bgtasks.task.definition import Definition
 
 
@@ -53,7 +52,7 @@ class Sending(NamedTuple):
             call = Call(options, self.payload)
             task = enqueue.enqueue_plain(call, ref=self.ref, terms=self.stored.encode())
         if conf.settings.EAGER:
-            enqueuing.run_eagerly([task.pk])
+            eager.run([task.pk])
 
 
 def prepare(
@@ -64,8 +63,9 @@ def prepare(
     route = route_of(app, definition, headers["task"], queue, message["properties"]["priority"])
     payload, envelope = messages.split(message, route.accept)
     envelope.is_blind = definition is None
-    stored = StoredOptions(
-        timeout=(headers.get("timelimit") or [None])[0] or None,
+    time_limit = (headers.get("timelimit") or [None])[0]
+    stored = StoredOptions.from_using(
+        {"timeout": float(time_limit)} if time_limit else {},
         fail_on_crash=route.fail_on_crash,
         captured=middleware.capture() if conf.settings.MIDDLEWARE else None,
         message=envelope.encode(),
@@ -83,7 +83,8 @@ def route_of(
     accept = prepare_accept_content(app.conf.accept_content)
     if definition is None:
         name = validators.task_name(name, "The task's name")
-        return Route(EnqueueOptions(name, queue_name, priority, conf.settings.KEEP), True, accept)
+        keep = cast(float, conf.settings.KEEP)
+        return Route(EnqueueOptions(name, queue_name, priority, keep), True, accept)
     options = definition.enqueue_options({"queue_name": queue_name, "priority": priority})
     return Route(replace(options, stored=NO_STORED_OPTIONS), options.stored.fail_on_crash, accept)
 

@@ -99,7 +99,9 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     def queue_declare(self, queue: str | None = None, passive: bool = False, **kwargs: Any) -> Any:
         """Declare a queue. A passive call is how a monitor asks for its length."""
         declared = super().queue_declare(queue, passive, **kwargs)
-        return declared._replace(message_count=control.size(queue)) if passive else declared
+        return (
+            declared._replace(message_count=control.size(queue)) if passive and queue else declared
+        )
 
     @property
     def client(self) -> "Channel":

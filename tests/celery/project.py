@@ -14,6 +14,7 @@ from tests.ledger import PATH_VARIABLE, record, wait_for
 
 app = Celery("project", set_as_current=False)
 app.config_from_object("django.conf:settings", namespace="CELERY")
+app.autodiscover_tasks(["tests.celery"], related_name="found")
 if not hasattr(settings, "CELERY_BROKER_URL"):
     # In pytest's process, other tests must meet neither these tasks nor Celery's default broker.
     app.conf.broker_url = "memory://"
@@ -21,6 +22,11 @@ if not hasattr(settings, "CELERY_BROKER_URL"):
 
 @app.task
 def add(x, y):
+    return x + y
+
+
+@app.task(acks_late=True)
+def add_late(x, y):
     return x + y
 
 

@@ -322,6 +322,12 @@ def test_extended_results_come_from_the_row(make_app):
     assert (result.name, result.args, result.queue, result.retries) == ("one", [1], "celery", 0)
 
 
+def test_an_eager_queue_runs_a_call_at_once(settings):
+    settings.BGTASKS = {"EAGER": True}
+
+    assert (add.s(1, 1) | project.total.si([2, 3])).delay().get() == 5
+
+
 def test_waiting_inside_a_transaction_says_why_it_cannot_end():
     with pytest.raises(TransactionManagementError, match="run_tasks"):
         add.delay(1, 1).get()

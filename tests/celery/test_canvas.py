@@ -1,5 +1,7 @@
 """Chains, groups and chords, and what becomes of them when a part fails or is revoked."""
 
+import re
+
 import pytest
 from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError
@@ -94,8 +96,13 @@ def test_a_cancelled_part_fails_its_chord():
 
 
 @pytest.mark.filterwarnings("ignore:Exception raised outside body")
-def test_a_chord_hears_of_a_part_whose_outcome_celery_could_not_store(monkeypatch):
-    result = chord([add.s(1, 1), add.s(2, 2)], total.s()).delay()
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [(add.s(1, 1), "OperationalError: down"), (project.add_late.s(1, 1), "^6$")],
+    ids=["early", "late"],
+)
+def test_an_outage_after_a_part_fails_the_chord_or_repeats_the_part(monkeypatch, part, expected):
+    result = chord([part.clone(), add.s(2, 2)], total.s()).delay()
     outages = [OperationalError("down")] * 2
     store = app.backend.store_result
 
@@ -105,10 +112,10 @@ def test_a_chord_hears_of_a_part_whose_outcome_celery_could_not_store(monkeypatc
         return store(*args, **kwargs)
 
     monkeypatch.setattr(app.backend, "store_result", store_unless_down)
-    run_tasks()
+    run_tasks(delayed=True)
 
-    with pytest.raises(ChordError, match="OperationalError: down"):
-        result.get(follow_parents=False)
+    assert result.ready()
+    assert re.search(expected, str(result.result))
 
 
 def test_a_step_that_is_revoked_before_it_is_sent_never_begins(ledger):

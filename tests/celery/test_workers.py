@@ -197,11 +197,13 @@ def test_control_calls_are_answered_from_the_rows(start_worker, ledger):
 
 
 @pytest.mark.once
-def test_a_task_may_not_wait_for_another_in_a_process_of_its_own(start_worker):
+def test_a_worker_autodiscovers_and_like_celerys_lets_no_task_wait_for_another(start_worker):
+    found = app.send_task("tests.celery.found.discovered")
     result = project.wait_for_another.delay()
 
     start_worker()
 
+    assert found.get(DEADLINE) == "found"
     assert "Never call result.get() within a task" in str(error_of(result))
 
 
@@ -210,8 +212,10 @@ def test_sentry_and_opentelemetry_report_each_task_once(start_worker, ledger):
     (add.s(1, 1) | project.fail.s()).delay()
     imports = ["tests.celery.observed", "tests.celery.project"]
 
-    assert start_worker("--burst", bgtasks={"IMPORTS": imports}).wait() == 0
+    worker = start_worker("--burst", bgtasks={"IMPORTS": imports})
 
+    assert worker.wait() == 0
+    assert worker.log.count('raise ValueError("no good")') == 1
     assert [entry.type for entry in ledger.entries("sentry error")] == ["ValueError"]
     assert [entry.name for entry in ledger.entries("sentry task")] == [add.name, project.fail.name]
     runs = [entry for entry in ledger.entries("span") if entry.name.startswith("run/")]
@@ -237,6 +241,10 @@ from django_bgtasks.testing import run_tasks
 import django_bgtasks.management.commands.run_bgtasks
 call_command("check")
 run_tasks()
-print(sorted(name for name in sys.modules if name.startswith(("celery", "kombu"))))"""
+PACKAGES = ("celery", "kombu", "django_bgtasks.celery")
+for name in sys.modules:
+    assert not name.startswith(PACKAGES), name"""
 
-    assert manage("shell", "-v0", "-c", code).stdout.splitlines()[-1] == "[]"
+    result = manage("shell", "-c", code)
+
+    assert result.returncode == 0, result.stderr
