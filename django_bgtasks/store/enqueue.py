@@ -19,6 +19,8 @@ from django_bgtasks.store.blocking import limits, turns, unique
 from django_bgtasks.store.calls import Call
 
 _DEPENDENCIES_AT_ONCE = 5000
+# The names of the tasks whose last unique call in this process was a duplicate.
+_lately_merged: set[str] = set()
 
 
 def enqueue(call: Call) -> Task:
@@ -67,15 +69,34 @@ def _enqueue_directly(call: Call) -> Task | None:
     if call.unique_key is None:
         return _insert(call, db, keys)
     try:
-        # On MySQL an insert that meets a duplicate takes a shared lock, and two can deadlock.
-        if not queue_dialect().locks_index_entries and (task := _insert(call, db, keys)):
-            return task
-        task = unique.merge(call)
+        return _insert_or_merge(call, db, keys)
     except OperationalError as error:
         # Outside a transaction, a statement has the server's isolation level, which may be strict.
         if errors.is_conflict(error) and db.get_autocommit():
             return None
         raise
+
+
+def _insert_or_merge(call: Call, db: BaseDatabaseWrapper, keys: Mapping[str, str]) -> Task | None:
+    """Try both for a unique call, the likelier first: duplicates tend to come in runs."""
+    name = call.options.name
+    # On MySQL an insert that meets a duplicate takes a shared lock, and two can deadlock.
+    if queue_dialect().locks_index_entries:
+        return _merge(call)
+    # In a transaction, reading first can fail where inserting would not. And a test must count
+    # the same queries each time.
+    if name in _lately_merged and db.get_autocommit() and not db.queries_logged:
+        if task := _merge(call):
+            return task
+        _lately_merged.discard(name)
+    if task := _insert(call, db, keys):
+        return task
+    _lately_merged.add(name)
+    return _merge(call)
+
+
+def _merge(call: Call) -> Task | None:
+    task = unique.merge(call)
     if task is not None and signals.task_enqueued.receivers:
         _send_signal([task.pk])
     return task

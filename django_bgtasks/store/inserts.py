@@ -108,9 +108,13 @@ def keys_of(call: Call) -> dict[str, str | None]:
     """Return the columns that depend on the arguments of `call`, apart from its payload."""
     return {
         "unique_key": call.unique_key,
-        "limit_key": limits.key_of(call) if call.options.is_limited else None,
+        "limit_key": _limit_key_of(call),
         "fair_key": turns.key_of(call),
     }
+
+
+def _limit_key_of(call: Call) -> str | None:
+    return limits.key_of(call) if call.options.is_limited else None
 
 
 def as_task(values: dict[str, Any], db: BaseDatabaseWrapper) -> Task:
@@ -293,12 +297,12 @@ def insert_chunk(
             shared[name] = values.pop()
         else:
             varying[name] = [rows[call.options].get(name, default) for call in calls]
-    if skips_duplicates or any(options.is_limited or options.is_fair for options in templates):
-        keys = list(map(keys_of, calls))
-        for name in keys[0]:
-            column = [row[name] for row in keys]
-            if column.count(None) < len(column):
-                varying[name] = column
+    if skips_duplicates:
+        varying["unique_key"] = [call.unique_key for call in calls]
+    if any(options.is_limited for options in templates):
+        varying["limit_key"] = list(map(_limit_key_of, calls))
+    if any(options.is_fair for options in templates):
+        varying["fair_key"] = list(map(turns.key_of, calls))
     topics.update(*(template.topics() for template in templates.values()))
     with db.cursor() as cursor:
         insert = BulkInsert(Task, shared, varying, skips_duplicates, meanwhile)

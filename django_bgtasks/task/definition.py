@@ -93,6 +93,11 @@ class Definition:
         self.defaults = {name: each.default for name, each in self.signature.parameters.items()}
         # Calls known to fit: a count of positional arguments, or that and the keywords.
         self.checked_call_shapes: set[object] = set()
+        # Whether each argument of a call that fits goes to one parameter, by its place or name.
+        self._is_simple = self.is_signature_certain and not any(
+            each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            for each in self.signature.parameters.values()
+        )
         self.check_options({})
 
     @cached_property
@@ -239,6 +244,14 @@ class Definition:
                 return {f"[{index}]": value for index, value in enumerate(args)} | dict(kwargs)
         bound.apply_defaults()
         return bound.arguments
+
+    def checked_arguments(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> dict[str, Any]:
+        """Do what `arguments` does, in a fraction of the time, for a call that is known to fit."""
+        if not self._is_simple:
+            return self.arguments(args, kwargs)
+        return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
 
     def possible_parameters(
         self, count: int, keywords: Collection[str]

@@ -155,7 +155,7 @@ class BackgroundTask(Generic[P, R]):
         except Unstorable as error:
             raise self._naming_the_argument(error) from error.__cause__
         if self._has_keys:
-            self._add_keys(call, definition.arguments(args, kwargs))
+            self._add_keys(call, definition.checked_arguments(args, kwargs))
         return call
 
     def _resolve(self) -> tuple[ResolvedOptions, EnqueueOptions]:

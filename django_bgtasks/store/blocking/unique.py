@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, product
 from secrets import token_hex
 from time import time_ns
 from typing import Any, NamedTuple
@@ -266,13 +266,16 @@ def _read_holders(
 ) -> list[Columns]:
     """Read the holders of `calls`. Among `names`, "now" stands for the database's time."""
     selected, times = _select_list(names, queue_dialect())
+    keys, among_keys = [str(call.unique_key) for call in calls], f"IN ({marks(calls)})"
+    if len(keys) > 1 and queue_dialect().has_arrays:
+        # psycopg is slow to split a query at many placeholders. A key has only hex digits.
+        keys, among_keys = [",".join(keys)], "= ANY(string_to_array(%s, ','))"
     sql = f"""
         SELECT {selected} FROM {tasks_by("bgtasks_unique")}
-        WHERE unique_key IN ({marks(calls)}) {for_update() if lock else ""}"""
-    rows = fetch(sql, [call.unique_key for call in calls])
-    holders = [dict(zip(names, row, strict=True)) for row in rows]
-    for holder in holders:
-        holder |= {name: holder[name] and clock.from_database(holder[name]) for name in times}
+        WHERE unique_key {among_keys} {for_update() if lock else ""}"""
+    holders = [dict(zip(names, row, strict=True)) for row in fetch(sql, keys)]
+    for holder, name in product(holders, times):
+        holder[name] = holder[name] and clock.from_database(holder[name])
     return holders
 
 
