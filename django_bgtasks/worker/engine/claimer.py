@@ -36,18 +36,22 @@ class Claimer:
     ) -> None:
         self._lifecycle, self._held, self._executor = lifecycle, held, executor
         self._limits, self._suspects = limits, suspects
+        self._known_tasks, self._knows_async_tasks = 0, False
 
     def load(self) -> Load:
         held = self._held
-        # Any thread may import a task at any time, so this reads a fresh copy.
-        knows_async_tasks = any(each.is_async for each in registry.by_name.copy().values())
+        if len(registry.by_name) != self._known_tasks:
+            # Any thread may import a task at any time, so this reads a copy.
+            known = registry.by_name.copy()
+            self._known_tasks = len(known)
+            self._knows_async_tasks = any(each.is_async for each in known.values())
         return Load(
             held=held.count,
             unfinished=len(held.unfinished),
             coroutines=self._executor.async_count,
             free_bytes=self._free_bytes(),
             outcome_bytes=held.outcome_bytes,
-            knows_async_tasks=knows_async_tasks,
+            knows_async_tasks=self._knows_async_tasks,
         )
 
     def take(self, cursor: QueueCursor, count: int, *, skips_if_crowded: bool) -> bool:
