@@ -81,7 +81,12 @@ class Claimer:
         margin = self._executor.running.next_start_margin()
         takes_first_attempts = cursor.first_attempts.after is not None
         attempts = self._claim(
-            cursor, limit, self._byte_limit(), choose=choose, start_margin=margin
+            cursor,
+            limit,
+            self._byte_limit(),
+            choose=choose,
+            only_async=not pick.threads if pick.is_one_kind else None,
+            start_margin=margin,
         )
         if takes_first_attempts:
             return True
@@ -127,6 +132,7 @@ class Claimer:
         skips_if_crowded: bool = False,
         suspects_near: int | None = None,
         choose: Callable[[list[Candidate]], list[Candidate]] | None = None,
+        only_async: bool | None = None,
         start_margin: float = 0.0,
     ) -> list[Attempt]:
         request = claim.Request(
@@ -140,6 +146,7 @@ class Claimer:
             skips_if_crowded=skips_if_crowded,
             suspects_near=suspects_near,
             choose=choose,
+            only_async=only_async,
             start_margin=start_margin,
         )
         began = monotonic()
