@@ -125,7 +125,11 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
         request, traceback = envelope.as_request(), None
         if row.status == Status.SUCCEEDED and row.error_type != RESULT_LOST:
             state, result = states.SUCCESS, self._result_in(row)
-            if request["ignore_result"] or result == attempts.IGNORED:
+            if (is_ignored := request["ignore_result"]) is None:
+                # `send_task` leaves the choice to the task.
+                task_code = self.app.tasks.get(request["task"])
+                is_ignored = task_code is not None and task_code.ignore_result
+            if is_ignored or result == attempts.IGNORED:
                 return None
         else:
             state = states.REVOKED if row.status == Status.CANCELLED else states.FAILURE

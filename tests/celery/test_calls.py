@@ -259,7 +259,7 @@ def test_only_celerys_own_retry_rules_apply(settings):
 
 
 def test_ignore_keeps_the_state_and_reject_does_as_it_is_told():
-    ignored, unheard = project.ignore.delay(), project.unheard.delay()
+    ignored, unheard = project.ignore.delay(), app.send_task(project.unheard.name)
     requeued, dropped = project.reject.delay(True), project.reject.delay(False)
 
     run_tasks()
