@@ -50,9 +50,9 @@ class Problem(msgspec.Struct, frozen=True):
         kind, message = type(error), str(summary)
         # A `Retry`, or a `Fail` without a message, only passes on the error that led to it.
         if isinstance(error, Retry) or (kind is Fail and not error.args):
-            if summary.__cause__ is not None:
+            if error.__cause__ is not None:
                 kind, message = type(error.__cause__), str(summary.__cause__)
-            elif summary.__context__ is not None and not error.__suppress_context__:
+            elif error.__context__ is not None and not error.__suppress_context__:
                 kind, message = type(error.__context__), str(summary.__context__)
         is_familiar = kind.__module__ in ("builtins", "django_bgtasks.exceptions")
         return cls(

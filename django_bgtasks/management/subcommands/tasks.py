@@ -129,7 +129,7 @@ def _error_row(error: TaskError) -> dict[str, object]:
 
 def _status(task: TaskDetail) -> str:
     if task.wait:
-        verb = "sleeping in" if task.waiting_for == WaitingFor.SLEEP else "waiting for the value"
+        verb = "sleeping in" if task.waiting_for == "sleep" else "waiting for the value"
         return f"{verb} {task.wait.name!r}"
     if task.waiting_for:
         return f"waiting for {WaitingFor(task.waiting_for).label.lower()}"
