@@ -8,6 +8,12 @@ from typing import NamedTuple
 from tests.chaos import CONCURRENCY, ITEMS, RESUME_WITHIN, STARTS_A_SECOND
 
 ATOMIC = ("atomic", "sending", "hostage")
+# Only Celery's own retry rules apply, so a write that an outage breaks fails the task, visibly.
+OUTAGE = (
+    "django_bgtasks.celery.attempts.TracerFailed",
+    *(f"django.db.utils.{name}" for name in ("OperationalError", "InterfaceError")),
+)
+CELERY_FAILS_ON = {"celery_once": ("WorkerCrashed", "WorkerStopped"), "celery_late": OUTAGE}
 # A body reads the clock a little after the worker has let it begin.
 RATE_SLACK = 0.1
 
@@ -21,6 +27,8 @@ class Row(NamedTuple):
     result: int | None
     # The messages of its crashes, oldest first.
     crashes: tuple[str, ...] = ()
+    # The type of its last error.
+    error: str | None = None
 
 
 class Audit:
@@ -46,6 +54,7 @@ class Audit:
             "left running or waiting": self.unfinished,
             "duplicate effects of atomic tasks": self.duplicate_effects,
             "missing effects of atomic tasks": self.missing_effects,
+            "Celery tasks started twice without `acks_late`": self.started_twice,
             "innocent tasks failed": self.innocent_failures,
             "poison tasks not failed by their third crash": self.surviving_poison,
             "run before or without their commit": self.uncommitted,
@@ -62,6 +71,7 @@ class Audit:
     def allowances(self):
         """What the promises allow. These show that the faults hit something."""
         every = [each for attempts in self.attempts.values() for each in attempts]
+        failed_once = [row for row in self._of_kind("celery_once") if row.status == "failed"]
         returned = Counter(each.number for each in every if each.returned)
         return {
             "tasks": len(self.rows),
@@ -75,6 +85,10 @@ class Audit:
             "bodies that ran to their end twice": sum(count > 1 for count in returned.values()),
             "starts over `concurrency`, counting such hosts": len(
                 list(self.over_concurrency(excuse=False))
+            ),
+            "Celery tasks failed by a crash, without `acks_late`": len(failed_once),
+            "of those, tasks that had not begun": sum(
+                not self.attempts[row.number] for row in failed_once
             ),
             "tasks failed by three of the run's own kills": sum(
                 map(self._was_hit_thrice, self.rows.values())
@@ -105,8 +119,13 @@ class Audit:
         succeeded = self._with_status("succeeded")
         return (row for row in succeeded if row.kind in ATOMIC and not self.effects[row.number])
 
+    def started_twice(self):
+        return (row for row in self._of_kind("celery_once") if len(self.attempts[row.number]) > 1)
+
     def innocent_failures(self):
         for row in self._with_status("failed", "cancelled"):
+            if row.error in CELERY_FAILS_ON.get(row.kind, ()):
+                continue
             if row.kind != "poison" and not self._was_hit_thrice(row):
                 yield row
 
@@ -128,7 +147,7 @@ class Audit:
     def stale_results(self):
         """All tasks but the plain ones return the number of their attempt."""
         for row in self._with_status("succeeded"):
-            if row.kind != "plain" and row.result != row.attempts:
+            if row.kind not in ("plain", "celery_once") and row.result != row.attempts:
                 yield row
 
     def takeovers(self):

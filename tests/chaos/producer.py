@@ -46,6 +46,15 @@ class Batch:
         ]
         return ids
 
+    def delay(self, kinds):
+        """Send a Celery task of each of these kinds."""
+        for kind in kinds:
+            number = next(self.numbers)
+            task_id = Task.objects.for_ref(kind.delay(number).id).get().pk
+            self.entries += [
+                {"kind": kind.__name__, "number": number, "id": task_id, "parents": []}
+            ]
+
 
 class Producer:
     def __init__(self, seed, tasks_a_second):
@@ -122,5 +131,6 @@ class Producer:
         receivers = batch.add([tasks.waiting] * 3)
         Task.objects.filter(pk__in=receivers).send("paid", "early")
         batch.add([tasks.sending], receivers, run_after=chance.choice([0, 0.1, 1]))
+        batch.delay([tasks.celery_once, tasks.celery_late] * 5)
         root = batch.add(some(1), depends_on=self._tail)
         batch.add(some(1), depends_on=batch.add(some(6), depends_on=root))

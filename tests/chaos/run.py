@@ -11,6 +11,7 @@ from django.core.management import call_command
 from django.db import connection
 
 from django_bgtasks.models import Task, TaskError
+from django_bgtasks.store.celery import aborts
 from tests.chaos.audit import Audit, Row
 from tests.chaos.faults import Faults
 from tests.chaos.history import History
@@ -95,6 +96,7 @@ def read_rows():
             attempts=task.attempts,
             result=task.result,
             crashes=tuple(crashes[task.id]),
+            error=task.error_type,
         )
-        for task in Task.objects.iterator()
+        for task in Task.objects.exclude(name=aborts.REPORTER).iterator()
     ]

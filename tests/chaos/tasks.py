@@ -10,6 +10,7 @@ from pathlib import Path
 from django_bgtasks import Snooze, background_task, current_task
 from django_bgtasks.models import Task
 from tests.chaos import CONCURRENCY, ITEMS, STARTS_A_SECOND
+from tests.chaos.celery_app import app
 from tests.chaos.models import Effect
 from tests.ledger import PATH_VARIABLE, Ledger, record
 
@@ -160,4 +161,18 @@ def hostage(number):
         Effect.objects.create(number=number)
         hostage_ledger(number).record("held", host=os.environ["CHAOS_HOST"])
         hostage_ledger(number).wait_for("let go", timeout=600)
+        return result
+
+
+@app.task
+def celery_once(number):
+    with attempt(number):
+        time.sleep(0.002)
+
+
+@app.task(bind=True, acks_late=True, max_retries=None)
+def celery_late(self, number):
+    with attempt(number) as result:
+        if not self.request.retries and number % 5 == 0:
+            raise self.retry(countdown=0.2)
         return result

@@ -173,3 +173,19 @@ def test_one_start_over_the_rate_shows(story, extra):
         story.task(number, "rated")
         story.ran(number, start=10 + 0.8 * number / STARTS_A_SECOND)
     assert story.broken() == ["starts over `rate`"] * extra
+
+
+@pytest.mark.parametrize(
+    ("starts", "error", "broken"),
+    [
+        (0, "WorkerCrashed", []),
+        (1, "WorkerCrashed", []),
+        (1, "ValueError", ["innocent tasks failed"]),
+        (2, "WorkerCrashed", ["Celery tasks started twice without `acks_late`"]),
+    ],
+)
+def test_without_acks_late_a_crash_may_fail_a_task_but_not_repeat_it(story, starts, error, broken):
+    story.task(1, "celery_once", "failed", error=error)
+    for attempt in range(starts):
+        story.ran(1, 10 + attempt, None, attempt=attempt + 1, on=f"host {attempt}")
+    assert story.broken() == broken
