@@ -48,7 +48,7 @@ class Waiting(NamedTuple):
     # The condition for those that may be taken, and an index that has them by `claim_order, id`.
     where: str
     params: Mapping[str, object]
-    index: str
+    index_name: str
     columns: str = "id"
 
 
@@ -171,7 +171,7 @@ class Round:
     def _select(self, columns: str, condition: str, limit: int, lock: str = "") -> list[Row]:
         waiting = self._waiting
         sql = f"""
-            SELECT {columns} FROM {tasks_by(waiting.index)} WHERE {waiting.where} AND {condition}
+            SELECT {columns} FROM {tasks_by(waiting.index_name)} WHERE {waiting.where} AND {condition}
             ORDER BY claim_order, id LIMIT {limit} {lock}"""
         return fetch(sql, waiting.params)
 
