@@ -136,6 +136,11 @@ class Iteration(Generic[T]):
         is_retry = top is not None and top.storage.attempt.number > 1
         self._site = (name or format_1.call_site()) if is_retry else None
 
+    def __length_hint__(self) -> int:
+        """Keep no place for `list()` and its like, which take every item before any is done."""
+        self._top = None
+        return 0
+
     def __iter__(self) -> Iterator[T]:
         loop = self._new_loop()
         for chunk in self._open(loop):

@@ -1,7 +1,7 @@
 """Fills in templates such as "{order_id}", which turn a call's arguments into a key."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from string import Formatter
 
@@ -16,6 +16,13 @@ _CONTAINERS = (dict, list, tuple, set, frozenset)
 
 class _KeyFormatter(Formatter):
     """Formats values so that equal ones, and only those, give equal text."""
+
+    def parse(self, template: str) -> Iterator[tuple[str, str | None, str | None, str | None]]:
+        gap = ""
+        for text, field, format_spec, conversion in super().parse(template):
+            yield text or gap, field, format_spec, conversion
+            # With nothing between them, 1 and 23 would read as 12 and 3.
+            gap = "" if field is None else " "
 
     def format_field(self, value: object, format_spec: str) -> str:
         # Two rows may print alike, and two equal sets may not.

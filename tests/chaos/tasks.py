@@ -86,7 +86,7 @@ def resuming(number):
 
 @task
 def waiting(number):
-    """Gets a value from its enqueuer and one from a `sending` task. A lost one leaves it waiting."""
+    """Gets values from its enqueuer and from a `sending` task. A lost one leaves it waiting."""
     with attempt(number) as result:
         assert current_task().wait_for("paid") == "early"
         current_task().sleep("nap", 0.05)

@@ -41,6 +41,14 @@ def test_a_loop_resumes_inside_a_testcase_too(only_quick_items):
     assert work == [0, 1, 2, 3]
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("collect", [list, tuple, sorted])
+def test_items_that_were_only_collected_are_not_skipped(script, collect):
+    work = Work(2)
+    script(lambda task: [work(item) for item in collect(task.iterate(range(4)))]).result()
+    assert work == [0, 1, 0, 1, 2, 3]
+
+
 def test_an_item_that_always_fails_runs_out_of_retries(script):
     task = script(lambda task: each(task, range(5), Work(3)), retries=2).to_the_end()
     assert (task.status, task.attempts) == ("failed", 3)

@@ -42,6 +42,11 @@ def test_a_template_picks_what_counts_and_the_first_arguments_stay():
     assert sync_order.enqueue(8) != first
 
 
+def test_fields_with_nothing_between_them_stay_apart():
+    joined = sync_order.using(unique="{order_id}{reason}")
+    assert joined.enqueue(1, "23") == joined.enqueue(1, "23") != joined.enqueue(12, "3")
+
+
 def test_rows_that_print_alike_are_different_keys():
     one, other = (Book.objects.create(title="same") for _ in range(2))
     assert sync_order.enqueue(one) == sync_order.enqueue(Book.objects.get(pk=one.pk))
