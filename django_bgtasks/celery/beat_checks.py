@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from django.apps import apps as django_apps
 from django.core import checks
 from django.db import connections
 from django.db.models import QuerySet
@@ -27,7 +26,10 @@ def unsent_entries() -> Iterator[checks.Warning]:
 
 
 def unimported_rows() -> Iterator[checks.Warning]:
-    periodic = django_apps.get_model("django_celery_beat", "PeriodicTask").objects
+    # Few of the projects that need the other check have this library.
+    from django_celery_beat.models import PeriodicTask
+
+    periodic = PeriodicTask.objects
     known = {*_names(Schedule.rows.all()), *beat_sending.entries(apps.main())}
     names = _names(periodic.filter(enabled=True).exclude(name="celery.backend_cleanup"))
     if missing := [name for name in names if known.isdisjoint([name, beat.schedule_name(name)])]:

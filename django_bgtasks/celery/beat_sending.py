@@ -16,11 +16,15 @@ from django_bgtasks import background_task, validators
 from django_bgtasks.celery import apps
 from django_bgtasks.options import DecoratorOptions
 
-# A send is atomic, so it is safe to retry, as when an old worker lacks a new entry during a deploy.
-_OPTIONS = DecoratorOptions(atomic=True, priority=100, retries=5, backoff=5, keep=timedelta(days=1))
+
+def _options(name: str) -> DecoratorOptions:
+    # A send is atomic, so it is safe to retry, as when an old worker lacks a deploy's new entry.
+    return DecoratorOptions(
+        name=name, atomic=True, priority=100, retries=5, backoff=5, keep=timedelta(days=1)
+    )
 
 
-class _Sender(Scheduler):
+class _Sender(Scheduler):  # type: ignore[misc]
     """Sends one entry, and raises the error that Celery's scheduler would only log."""
 
     def send(self, entry: ScheduleEntry) -> str | None:
@@ -38,7 +42,7 @@ class _Sender(Scheduler):
             self._outcome = error
 
 
-@background_task(name="celery.beat.send_entry", **_OPTIONS)
+@background_task(**_options("celery.beat.send_entry"))
 def send_entry(name: str) -> str | None:
     """Send an entry of `beat_schedule`. Return the id of its Celery task."""
     for app in apps.on_this_broker():
@@ -47,7 +51,7 @@ def send_entry(name: str) -> str | None:
     raise LookupError(f"This worker's beat_schedule has no entry {name!r}.")
 
 
-@background_task(name="celery.beat.send_task", **_OPTIONS)
+@background_task(**_options("celery.beat.send_task"))
 def send_task(name: str, **call: Any) -> str | None:
     """Send an imported call: a `task` with its `args`, `kwargs` and `options`. Return its id."""
     app = apps.main()
@@ -58,7 +62,8 @@ def entries(app: Celery) -> dict[str, Mapping[str, Any]]:
     """Return `beat_schedule`, with the entry that Beat adds to clean up the result back end."""
     defaults = Scheduler(app, lazy=True)
     defaults.install_default_entries({})
-    return {name: dict(each) for name, each in defaults.schedule.items()} | app.conf.beat_schedule
+    added = {name: dict(each) for name, each in defaults.schedule.items()}
+    return {**added, **app.conf.beat_schedule}
 
 
 def read_entry(app: Celery, name: str, given: Mapping[str, Any]) -> ScheduleEntry:
