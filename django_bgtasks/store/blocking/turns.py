@@ -171,8 +171,8 @@ class Round:
     def _select(self, columns: str, condition: str, limit: int, lock: str = "") -> list[Row]:
         waiting = self._waiting
         sql = f"""
-            SELECT {columns} FROM {tasks_by(waiting.index_name)} WHERE {waiting.where} AND {condition}
-            ORDER BY claim_order, id LIMIT {limit} {lock}"""
+            SELECT {columns} FROM {tasks_by(waiting.index_name)}
+            WHERE {waiting.where} AND {condition} ORDER BY claim_order, id LIMIT {limit} {lock}"""
         return fetch(sql, waiting.params)
 
     def _head(self, above: int, below: int) -> _Head | None:
