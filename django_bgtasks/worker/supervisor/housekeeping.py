@@ -69,8 +69,10 @@ class Housekeeper(DatabaseLoop):
         self._prune_at = began + _PRUNE_EVERY * random.uniform(0.8, 1.2)
         _, has_more = prune.prune()
         if stats.merge() or has_more:
-            # Pause for as long as that took, which leaves SQLite's one lock free half of the time.
-            self._prune_at = monotonic() + (monotonic() - began)
+            self._prune_at = monotonic()
+            if not self.db.features.has_select_for_update:
+                # Pause for as long as that took, to leave SQLite's one lock free half of the time.
+                self._prune_at += self._prune_at - began
         else:
             limits.forget_old_starts()
             turns.forget_empty_lines()
