@@ -12,7 +12,6 @@ from django_bgtasks.status import Status
 from django_bgtasks.store import complete, progress
 from django_bgtasks.store.attempt import Attempt
 from django_bgtasks.worker.database import OUTAGES
-from django_bgtasks.worker.logs import logger
 
 
 class NeverBegan(BaseException):
@@ -50,6 +49,9 @@ def call(body: Callable[[Attempt], object], attempt: Attempt) -> object:
 
 def _commit(open_transaction: ExitStack, attempt: Attempt) -> None:
     """Commit. If the connection fails meanwhile, raise only if the commit may not have happened."""
+    db = queue_connection()
+    # Django drops the callbacks of a commit that raises, and has no other way to get at them.
+    callbacks = list(db.run_on_commit)
     try:
         open_transaction.close()
     except OUTAGES as error:
@@ -60,8 +62,8 @@ def _commit(open_transaction: ExitStack, attempt: Attempt) -> None:
             raise CommitUnconfirmed(f"The database did not confirm the commit: {error}") from error
         if not has_committed:
             raise
-        message = "%s #%d committed, but the reply was lost, so no on_commit callback of it ran."
-        logger.warning(message, attempt.name, attempt.id)
+        for _, callback, robust in callbacks:
+            db.on_commit(callback, robust=robust)
 
 
 def _has_committed(attempt: Attempt) -> bool | None:

@@ -30,6 +30,7 @@ def pay():
     listen()
     record("start")
     Note.objects.create(text="paid")
+    transaction.on_commit(lambda: record("callback", notes=Note.objects.count()))
 
 
 @background_task(atomic=True, on_crash="fail", backoff=0)

@@ -179,7 +179,8 @@ def test_a_commit_whose_reply_is_lost_is_announced_as_a_success(start_worker, le
     assert worker.wait() == 0
     assert (ended(task).status, notes()) == ("succeeded", ["paid"])
     assert signals_sent(ledger) == ["succeeded"]
-    assert ["the reply was lost" in line for line in complaints(worker)] == [True]
+    assert [entry.notes for entry in ledger.entries("callback")] == [1]
+    assert complaints(worker) == []
 
 
 @on_servers
