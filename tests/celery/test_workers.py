@@ -139,6 +139,31 @@ def test_a_stop_fails_only_the_task_that_may_not_start_twice(start_worker, ledge
 
 
 @pytest.mark.once
+def test_by_default_a_stop_waits_for_the_task_that_it_would_fail(commands, ledger):
+    once, again = hold.delay(), project.hold_late.delay()
+    # Only the default is shortened, as a grace that someone gives applies to every task.
+    code = """
+from dataclasses import replace
+from django.core.management import execute_from_command_line
+from django_bgtasks import conf
+conf.KEYS["GRACE"] = replace(conf.KEYS["GRACE"], default=2)
+execute_from_command_line()"""
+    (script := commands.directory / "manage.py").write_text(code)
+    overrides = {"settings": SETTINGS, "bgtasks": {"IMPORTS": ["tests.celery.project"]}}
+    worker = commands.start_program(
+        sys.executable, script, "run_bgtasks", "--processes", 2, **overrides
+    )
+    ledger.wait_for("started", count=2)
+
+    worker.signal(signal.SIGTERM)
+    wait_until(lambda: row(again).status == "ready")
+    ledger.record("go")
+
+    assert worker.wait() == 0
+    assert once.get() == "held"
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("threads", [1, 2])
 def test_time_limits_raise_and_fail_as_in_celery(start_worker, ledger, threads):
     soft = project.overrun.delay()

@@ -3,6 +3,7 @@
 import os
 import sys
 from argparse import ArgumentParser
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
@@ -68,7 +69,7 @@ class Command(BaseCommand):
                 refuse_gevent("socket")
                 flags = {field.name: options[field.name] for field in fields(Config)}
                 for name, value in celery_hooks.worker_defaults().items():
-                    if flags[name] is None and name.upper() not in getattr(settings, "BGTASKS", {}):
+                    if _is_unset(name, options):
                         flags[name] = value
                 config = Config.of("run_bgtasks", **flags)
                 stack.enter_context(launcher.launching(entry_point.find(self._name)))
@@ -79,7 +80,8 @@ class Command(BaseCommand):
                 raise CommandError(error) from None
             self._check_database(config)
             try:
-                Supervisor(config, options["verbosity"]).run()
+                is_patient = _is_unset("grace", options)
+                Supervisor(config, options["verbosity"], is_patient=is_patient).run()
             except StartError as error:
                 raise CommandError(error) from None
 
@@ -106,3 +108,8 @@ class Command(BaseCommand):
             connections[db.alias] = db
         if migration_error:
             raise CommandError(migration_error)
+
+
+def _is_unset(name: str, flags: Mapping[str, object]) -> bool:
+    """Return whether neither a flag nor `BGTASKS` gives this option."""
+    return flags[name] is None and name.upper() not in getattr(settings, "BGTASKS", {})

@@ -43,6 +43,7 @@ class EngineMonitor(Loop):
         now, lifecycle = monotonic(), self._lifecycle
         failing_for = [now - since for since in self._failing_since() if since is not None]
         self._shared.set_stalled(max(failing_for, default=0) > _STALLED_AFTER)
+        self.check_caution(self._held.unfinished.copy())
         if self._held.unfinished and lifecycle.is_draining:
             self._executor.hand_back(lambda attempt: True)
         elif self._held.unfinished:
@@ -50,6 +51,8 @@ class EngineMonitor(Loop):
         if lifecycle.is_ending:
             self._close_when_quiet(now)
         if self._held.window.is_cautious:
+            begun = (each for each in self._held.attempts.copy() if each.begun_index is not None)
+            self._shared.set_must_finish(any(map(_starts_only_once, begun)))
             return _CAUTIOUS_TICK if self._held.attempts else BUSY_TICK
         return BUSY_TICK if self._held.attempts or not lifecycle.is_claiming else IDLE_TICK
 
@@ -57,14 +60,12 @@ class EngineMonitor(Loop):
         """Hold little from now on, if one of these is prefetched although it fails on a crash."""
         if self._held.window.is_cautious:
             return
-        for attempt in [each for each in attempts if each.terms]:
-            if attempt.stored.fail_on_crash and attempt.stored.message is not None:
-                self._held.window.be_cautious()
-                return self.wake()
+        if any(map(_starts_only_once, [each for each in attempts if each.terms])):
+            self._held.window.be_cautious()
+            self.wake()
 
     def _hand_back_stale(self, now: float) -> None:
         """Hand back the waiting tasks that are interrupted, or that others could begin sooner."""
-        self.check_caution(self._held.unfinished.copy())
         window, running = self._held.window, self._executor.running
         stale = now - STALE_AFTER if window.fixed is None else float("-inf")
         if window.is_cautious:
@@ -87,3 +88,8 @@ class EngineMonitor(Loop):
         if not self._held.attempts:
             self._executor.close()
             self.stop()
+
+
+def _starts_only_once(attempt: Attempt) -> bool:
+    """Return whether it is of a Celery task without `acks_late`."""
+    return attempt.stored.fail_on_crash and attempt.stored.message is not None

@@ -49,6 +49,7 @@ class SharedState:
         self.received_tokens = (ctypes.c_int64 * _CLAIMS_REMEMBERED)()
         self._claims_received = 0
         self._is_stalled = (ctypes.c_bool * 1)()
+        self._must_finish = (ctypes.c_bool * 1)()
 
     @property
     def is_stalled(self) -> bool:
@@ -57,6 +58,14 @@ class SharedState:
 
     def set_stalled(self, is_stalled: bool) -> None:
         self._is_stalled[0] = is_stalled
+
+    @property
+    def must_finish(self) -> bool:
+        """Whether a Celery task without `acks_late` has begun, which a kill would fail."""
+        return bool(self._must_finish[0])
+
+    def set_must_finish(self, must_finish: bool) -> None:
+        self._must_finish[0] = must_finish
 
     def note_received(self, token: int) -> None:
         self.received_tokens[self._claims_received % _CLAIMS_REMEMBERED] = token

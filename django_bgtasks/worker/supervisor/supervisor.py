@@ -40,7 +40,9 @@ class StartError(Exception):
 class Supervisor:
     """Starts children, answers their messages, replaces those that end, and stops on a signal."""
 
-    def __init__(self, config: Config, verbosity: int = 1) -> None:
+    def __init__(self, config: Config, verbosity: int = 1, *, is_patient: bool = False) -> None:
+        """If it `is_patient`, a stop waits beyond `grace` for the tasks that it would fail."""
+        self._is_patient = is_patient
         self.config = config
         self.verbosity = verbosity
         self.children: list[ChildProcess] = []
@@ -127,6 +129,8 @@ class Supervisor:
         has_exited = child.exit_code is not None
         for message in child.receive():
             self._answer(child, message)
+        if self._is_patient and child.spec.shared.must_finish and not child.is_done:
+            child.kill_at = max(child.kill_at, monotonic() + _EXIT_PATIENCE)
         if has_exited:
             self._on_exit(child)
         elif self._signals > 1 or monotonic() >= child.kill_at:
@@ -209,6 +213,8 @@ class Supervisor:
     def _begin_stopping(self) -> None:
         grace = self.config.grace
         logger.info("Stopping. Running tasks get %g s, or until a second signal.", grace)
+        if self._is_patient and any(each.spec.shared.must_finish for each in self.children):
+            logger.info("Celery's tasks without acks_late get as long as they need.")
         self._is_stopping = True
         self._pending_starts.clear()
         for child in self.children:
