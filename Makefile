@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 WINDOWS = $(abspath $(VENV))/windows
 WINDOWS_PYTHON = 3.12
 
-.PHONY: help demo test test-windows lint format bench chaos install
+.PHONY: help demo test test-windows lint format docs bench chaos install
 
 help:
 	@echo "make demo     the example site, its worker and the dashboard, on localhost"
@@ -14,6 +14,7 @@ help:
 	@echo "make test-windows   a smoke test of the worker under Wine; needs wine and micromamba"
 	@echo "make lint     ruff and mypy"
 	@echo "make format   let ruff fix what it can"
+	@echo "make docs     the manual as a site in site/, with its links checked"
 	@echo "make bench    the benchmarks"
 	@echo "make chaos    100,000 tasks under kills, outages and a failover, then an audit"
 
@@ -36,6 +37,9 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+docs: $(VENV)/.docs-installed
+	$(BIN)/mkdocs build $(ARGS)
 
 bench: install
 	@exec $(BIN)/python -m benchmarks $(ARGS)
@@ -61,6 +65,10 @@ $(VENV)/.demo-installed: $(VENV)/.created pyproject.toml
 
 $(VENV)/.dev-installed: $(VENV)/.created pyproject.toml
 	$(INSTALL) --editable '.[api,celery,otel,postgres,prometheus]' --group dev
+	@touch $@
+
+$(VENV)/.docs-installed: $(VENV)/.created pyproject.toml
+	$(INSTALL) --group docs
 	@touch $@
 
 $(WINDOWS)/.installed: $(VENV)/.created pyproject.toml
