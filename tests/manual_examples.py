@@ -125,7 +125,8 @@ def failures():
 
 def limits():
     run()
-    assert shop.reindex_order.enqueue(7, "again") == Task.objects.get()
+    assert [shop.reindex_order.enqueue(7, "again")] == enqueued(shop.reindex_order)
+    assert [task.kwargs["version"] for task in enqueued(shop.render_page)] == [2]
     assert finish(shop.call_webhook.enqueue(1, {})).status == "succeeded"
 
 
