@@ -122,7 +122,7 @@ def test_an_operators_retry_keeps_the_checkpoint(script):
 USES = {
     "checkpoint": lambda task: task.checkpoint(1),
     "step": lambda task: task.step("one", int),
-    "iterate": lambda task: list(task.iterate([1])),
+    "iterate": lambda task: sum(task.iterate([1])),
 }
 
 

@@ -214,7 +214,7 @@ def test_a_loop_that_follows_a_break_from_nested_ones_does_not_take_their_place(
 
     def body(task):
         for row in task.iterate("abc") if task.attempt == 1 else ():
-            list(task.iterate("abc"))
+            min(task.iterate("abc"))
             if row == "c":
                 break
         for item in task.iterate("abc"):
@@ -232,7 +232,7 @@ def test_nor_does_it_when_the_break_comes_before_the_inner_loop(script):
         for row in task.iterate("abc") if task.attempt == 1 else ():
             if row == "c":
                 break
-            list(task.iterate("abc"))
+            min(task.iterate("abc"))
         for item in task.iterate("abc"):
             work(f"after {item}")
 
