@@ -1,17 +1,21 @@
-"""Holds the queue's migrations, and the one operation of its own that they use."""
+"""Holds the queue's migrations, and the operations of its own that they use."""
 
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.operations.base import Operation
 from django.db.migrations.state import ProjectState
 
 from django_bgtasks.db import dialect_of
+from django_bgtasks.db.table_locks import lock_politely
 
 
-class TuneTables(Operation):
-    """Sets the storage options that a model cannot state, for the named models or else for all."""
+class TableOperation(Operation):
+    """Acts on the tables of the named models, or else of all. There is nothing to undo."""
 
     def __init__(self, *models: str) -> None:
         self.models = models
+
+    def apply(self, schema_editor: BaseDatabaseSchemaEditor, tables: list[str]) -> None:
+        raise NotImplementedError
 
     def state_forwards(self, app_label: str, state: ProjectState) -> None:
         pass
@@ -23,15 +27,35 @@ class TuneTables(Operation):
         from_state: ProjectState,
         to_state: ProjectState,
     ) -> None:
-        db, app = schema_editor.connection, to_state.apps.get_app_config(app_label)
-        if self.allow_migrate_model(db.alias, app.get_model("Task")):
+        app = to_state.apps.get_app_config(app_label)
+        if self.allow_migrate_model(schema_editor.connection.alias, app.get_model("Task")):
             models = map(app.get_model, self.models) if self.models else app.get_models()
-            tables = [model._meta.db_table for model in models]
-            for statement in dialect_of(db).storage_sql(db, tables):
-                schema_editor.execute(statement)
+            self.apply(schema_editor, [model._meta.db_table for model in models])
 
     def database_backwards(self, *args: object, **kwargs: object) -> None:
         pass
 
+
+class TuneTables(TableOperation):
+    """Sets the storage options that a model cannot state."""
+
+    def apply(self, schema_editor: BaseDatabaseSchemaEditor, tables: list[str]) -> None:
+        db = schema_editor.connection
+        for statement in dialect_of(db).storage_sql(db, tables):
+            schema_editor.execute(statement)
+
     def describe(self) -> str:
         return "Set the storage options of the queue's tables"
+
+
+class LockTables(TableOperation):
+    """Waits for a moment at which the tables can be altered without holding up the site."""
+
+    reduces_to_sql = False
+
+    def apply(self, schema_editor: BaseDatabaseSchemaEditor, tables: list[str]) -> None:
+        if dialect_of(schema_editor.connection).has_batch_statements:
+            lock_politely(schema_editor.connection, tables)
+
+    def describe(self) -> str:
+        return "Lock the queue's tables"

@@ -45,16 +45,16 @@ class Version(ExitStack):
         }
         self._options = {"cwd": package_folder, "env": os.environ | env}
 
-    def migrate(self):
-        command = [sys.executable, "-m", "django", "migrate", "--run-syncdb"]
-        subprocess.run(command, check=True, **self._options)
+    def start(self, *arguments):
+        """Start a management command. Its log is shown if the test fails."""
+        command = [sys.executable, "-m", "django", *arguments]
+        log_path = self.log_folder / f"{token_hex(4)}.log"
+        process = self.enter_context(Process(command, log_path, **self._options))
+        self.callback(lambda: print(process.log))
+        return process
 
-    def start_worker(self):
-        command = [sys.executable, "-m", "django", "run_bgtasks"]
-        log_path = self.log_folder / f"worker-{token_hex(4)}.log"
-        worker = self.enter_context(Process(command, log_path, **self._options))
-        self.callback(lambda: print(worker.log))
-        return worker
+    def migrate(self):
+        assert self.start("migrate", "--run-syncdb").wait() == 0
 
     def call(self, name):
         """Call a function of `shop/steps.py` in a site process that stays up."""

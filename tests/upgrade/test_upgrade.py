@@ -11,7 +11,7 @@ from tests.waiting import wait_until
 def old_worker(old, ledger):
     """A worker of the released version, which has left tasks in every status."""
     old.call("fill")
-    worker = old.start_worker()
+    worker = old.start("run_bgtasks")
     wait_until(lambda: old.call("has_settled"))
     ledger.wait_for("blocking")
     ledger.wait_for("hook")
@@ -47,7 +47,7 @@ def test_everything_opens_unchanged_and_finishes(old, old_worker, new, ledger):
     new.migrate()
 
     assert new.call("read") == before
-    new.start_worker()
+    new.start("run_bgtasks")
     finish(new, ledger)
 
 
@@ -60,3 +60,19 @@ def test_the_released_site_and_worker_go_on_after_the_migration(old, old_worker,
     assert old_worker.stop() == 0
     assert "Housekeeping failed" not in old_worker.log
     assert "will try again" not in old_worker.log
+
+
+@pytest.mark.only_on("postgres")
+def test_a_migration_that_waits_for_a_transaction_lets_others_enqueue(
+    old, new, database, database_server
+):
+    waiting = "SELECT FROM pg_locks WHERE mode = 'AccessExclusiveLock' AND NOT granted"
+    with database_server.connect(database["NAME"]) as other, other.transaction():
+        other.execute("SELECT FROM bgtasks_task")
+        migrating = new.start("migrate")
+        wait_until(lambda: other.execute(waiting).fetchall())
+
+        old.call("fill")
+
+        assert migrating.running
+    assert migrating.wait() == 0
