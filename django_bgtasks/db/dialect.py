@@ -211,3 +211,6 @@ class Dialect:
     def storage_sql(self, db: BaseDatabaseWrapper, tables: Iterable[str]) -> Collection[str]:
         """Return the statements with which the first migration sets its storage options."""
         return ()
+
+    def lock_tables(self, db: BaseDatabaseWrapper, tables: Iterable[str]) -> None:
+        """Where a migration's wait for its locks would hold up every query, take them with care."""

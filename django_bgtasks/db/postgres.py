@@ -17,6 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 from django.utils.version import get_version_tuple
 
+from django_bgtasks.db import table_locks
 from django_bgtasks.db.dialect import (
     ONLY_LOCK,
     READ_COMMITTED,
@@ -189,6 +190,9 @@ class Postgres(Dialect):
 
     def storage_sql(self, db: BaseDatabaseWrapper, tables: Iterable[str]) -> Collection[str]:
         return _STORAGE if "bgtasks_task" in tables else ()
+
+    def lock_tables(self, db: BaseDatabaseWrapper, tables: Iterable[str]) -> None:
+        table_locks.acquire(db, tables)
 
 
 def is_tuned(db: BaseDatabaseWrapper) -> bool:

@@ -12,7 +12,7 @@ _WAIT_FOR_EACH = "100ms"
 _PAUSE = 0.5
 
 
-def lock_politely(db: BaseDatabaseWrapper, tables: Iterable[str]) -> None:
+def acquire(db: BaseDatabaseWrapper, tables: Iterable[str]) -> None:
     """Lock the tables until the transaction ends. While others hold them, let go and try again.
 
     Every query queues behind a waiting lock, so one long transaction would stop the whole site.

@@ -5,7 +5,6 @@ from django.db.migrations.operations.base import Operation
 from django.db.migrations.state import ProjectState
 
 from django_bgtasks.db import dialect_of
-from django_bgtasks.db.table_locks import lock_politely
 
 
 class TableOperation(Operation):
@@ -54,8 +53,8 @@ class LockTables(TableOperation):
     reduces_to_sql = False
 
     def apply(self, schema_editor: BaseDatabaseSchemaEditor, tables: list[str]) -> None:
-        if dialect_of(schema_editor.connection).has_batch_statements:
-            lock_politely(schema_editor.connection, tables)
+        db = schema_editor.connection
+        dialect_of(db).lock_tables(db, tables)
 
     def describe(self) -> str:
         return "Lock the queue's tables"
