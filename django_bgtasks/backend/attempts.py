@@ -33,7 +33,7 @@ class Caller:
         self._function, self._takes_context, self._sender = task.func, task.takes_context, sender
 
     def call(self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        announcer = Announcer(attempt, self._sender, self.results.of_attempt(attempt, args, kwargs))
+        announcer = Announcer(attempt, self._sender, self.results, args, kwargs)
         if self._takes_context or announcer.may_query:
             self._fill_in_and_start(announcer)
         else:
@@ -45,7 +45,7 @@ class Caller:
     async def acall(
         self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
-        announcer = Announcer(attempt, self._sender, self.results.of_attempt(attempt, args, kwargs))
+        announcer = Announcer(attempt, self._sender, self.results, args, kwargs)
         if announcer.may_query or (self._takes_context and not self._fill_in_from_cache(announcer)):
             await sync_to_async(self._fill_in_and_start)(announcer)
         else:
@@ -71,9 +71,28 @@ class Caller:
 class Announcer:
     """Sends Django's signals for one attempt. The worker calls `succeeded` or `failed`."""
 
-    def __init__(self, attempt: Attempt, sender: type, result: Result) -> None:
-        self.attempt, self._sender, self.result = attempt, sender, result
+    def __init__(
+        self,
+        attempt: Attempt,
+        sender: type,
+        results: Results,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> None:
+        self.attempt, self._sender, self._results = attempt, sender, results
+        self._args, self._kwargs, self._started_at = args, kwargs, timezone.now()
+        self._result: Result | None = None
         self.may_query = _has_other_receivers()
+
+    @property
+    def result(self) -> Result:
+        """Made on first use, as it takes longer to make than a short task takes to run."""
+        # Not a `cached_property`, which before Python 3.12 has one lock for all threads.
+        if self._result is None:
+            self._result = self._results.of_attempt(
+                self.attempt, self._args, self._kwargs, self._started_at
+            )
+        return self._result
 
     def started(self) -> None:
         self.attempt.announcer = self
@@ -90,10 +109,12 @@ class Announcer:
             raise
 
     def succeeded(self, value: object) -> None:
-        status = TaskResultStatus.SUCCESSFUL
-        change(self.result, status=status, finished_at=timezone.now(), _return_value=value)
         # As in `started`, a signal that would only reach a disabled logger is not worth its time.
-        if _django_logger.isEnabledFor(logging.INFO) or _has_other_receivers():
+        is_heard = _django_logger.isEnabledFor(logging.INFO) or _has_other_receivers()
+        if is_heard or self._result is not None:
+            status = TaskResultStatus.SUCCESSFUL
+            change(self.result, status=status, finished_at=timezone.now(), _return_value=value)
+        if is_heard:
             signals.task_finished.send_robust(self._sender, task_result=self.result)
 
     @property

@@ -3,9 +3,8 @@
 import builtins
 from collections.abc import Sequence
 from dataclasses import fields
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeAlias
-
-from django.utils import timezone
 
 from django_bgtasks import codec, exceptions
 from django_bgtasks.backend import framework
@@ -54,17 +53,16 @@ class Results:
         return _with_arguments(result, args, kwargs)
 
     def of_attempt(
-        self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object]
+        self, attempt: Attempt, args: Sequence[object], kwargs: dict[str, object], began: datetime
     ) -> Result:
         """Return what is known without a query. `fill_in` adds the rest."""
-        now = timezone.now()
         result = Result(
             task=self._task_in(attempt.claim.queue_name, -attempt.claim_order),
             id=str(attempt.id),
             status=TaskResultStatus.RUNNING,
             enqueued_at=None,
-            started_at=now,
-            last_attempted_at=now,
+            started_at=began,
+            last_attempted_at=began,
             finished_at=None,
             args=[],
             kwargs={},
