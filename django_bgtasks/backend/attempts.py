@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from asgiref.sync import sync_to_async
+from django.conf import settings
 from django.db import Error
 from django.utils import timezone
+from django.utils.log import RequireDebugTrue
 
+from django_bgtasks import tracing
 from django_bgtasks.backend.framework import (
     LOGGER_NAME,
     TaskContext,
@@ -83,6 +86,8 @@ class Announcer:
         self._args, self._kwargs, self._started_at = args, kwargs, timezone.now()
         self._result: Result | None = None
         self.may_query = _has_other_receivers()
+        # Sending a signal takes longer than a short task, so one that reaches nobody is not sent.
+        self._is_heard = self.may_query or _is_info_logged()
 
     @property
     def result(self) -> Result:
@@ -96,7 +101,7 @@ class Announcer:
 
     def started(self) -> None:
         self.attempt.announcer = self
-        if self.may_query or _django_logger.isEnabledFor(logging.INFO):
+        if self._is_heard:
             signals.task_started.send_robust(self._sender, task_result=self.result)
 
     def as_json(self, value: object) -> object:
@@ -109,8 +114,7 @@ class Announcer:
             raise
 
     def succeeded(self, value: object) -> None:
-        # As in `started`, a signal that would only reach a disabled logger is not worth its time.
-        is_heard = _django_logger.isEnabledFor(logging.INFO) or _has_other_receivers()
+        is_heard = self._is_heard or _has_other_receivers()
         if is_heard or self._result is not None:
             status = TaskResultStatus.SUCCESSFUL
             change(self.result, status=status, finished_at=timezone.now(), _return_value=value)
@@ -133,6 +137,24 @@ class Announcer:
         except BaseException:
             # Receivers find the exception in `sys.exc_info()`.
             signals.task_finished.send_robust(self._sender, task_result=self.result)
+
+
+def _is_info_logged() -> bool:
+    """Return whether Django's INFO records may get anywhere. By default they need `DEBUG`."""
+    if not _django_logger.isEnabledFor(logging.INFO):
+        return False
+    # Sentry takes records before any handler does.
+    if _django_logger.filters or tracing.is_sentry_imported():
+        return True
+    logger: logging.Logger | None = _django_logger
+    while logger is not None:
+        for handler in logger.handlers:
+            if handler.level <= logging.INFO and (
+                RequireDebugTrue not in map(type, handler.filters) or settings.DEBUG
+            ):
+                return True
+        logger = logger.parent if logger.propagate else None
+    return False
 
 
 def _has_other_receivers() -> bool:

@@ -15,7 +15,6 @@ from django_bgtasks.backend import framework
 from django_bgtasks.backend.framework import BaseTaskBackend, task_backends
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.store.attempt import Attempt, current_attempt
-from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.task.definition import Definition
 from django_bgtasks.task.wrapper import BackgroundTask
 
@@ -124,7 +123,7 @@ class Declaration:
             raise RuntimeError(f"Only a worker runs this. Use {self.task.name}.call() instead.")
         if attempt.terms is None:
             return self.caller, attempt
-        return self.on(StoredOptions.decode(attempt.terms).backend).caller, attempt
+        return self.on(attempt.stored.backend).caller, attempt
 
 
 @receiver(setting_changed)

@@ -2,12 +2,15 @@ import logging
 import pickle
 import sys
 from datetime import datetime, timedelta
+from logging.handlers import BufferingHandler
+from unittest.mock import patch
 
 import django
 import pytest
 from asgiref.sync import async_to_sync
 from django.db import OperationalError, transaction
 from django.utils import timezone
+from django.utils.log import RequireDebugTrue
 
 from django_bgtasks.backend import Backend
 from django_bgtasks.backend.declarations import Declaration
@@ -229,6 +232,18 @@ def test_django_logs_the_start_and_the_end_of_a_task(caplog):
 
     states = [each.args[-1] for each in caplog.records if each.name == NAME]
     assert states == ["RUNNING", "SUCCESSFUL"]
+
+
+@pytest.mark.parametrize(("debug", "count"), [(True, 2), (False, 0)])
+def test_a_handler_that_needs_debug_gets_records_only_then(debug, count, settings, caplog):
+    settings.DEBUG = debug
+    caplog.set_level(logging.INFO, NAME)
+    handler, logger = BufferingHandler(9), logging.getLogger(NAME)
+    handler.addFilter(RequireDebugTrue())
+    with patch.multiple(logger, handlers=[handler], propagate=False):
+        ran(tasks.echo.enqueue())
+
+    assert len(handler.buffer) == count
 
 
 def test_a_failure_is_one_error_without_djangos_receiver_too(caplog):
