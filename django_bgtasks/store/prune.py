@@ -1,9 +1,10 @@
 """Deletes the tasks that have been kept for long enough."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from datetime import datetime
 
 from django.db import IntegrityError
-from django.db.models import DO_NOTHING, PROTECT, ForeignObjectRel, Q
+from django.db.models import CASCADE, DO_NOTHING, PROTECT, ForeignObjectRel, Model, Q
 from django.db.models.signals import post_delete, pre_delete
 from django.db.transaction import atomic
 
@@ -11,18 +12,18 @@ from django_bgtasks.conf import settings
 from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import among, delete_where_in, distinct_sql, fetch_by_index
-from django_bgtasks.db.transactions import BATCH, locking, skip_blocked, transactional
-from django_bgtasks.models import (
-    ActionRecord,
-    Checkpoint,
-    Dependency,
-    Message,
-    Progress,
-    Task,
-    TaskError,
-    Wait,
+from django_bgtasks.db.sql import (
+    among,
+    delete_by_id,
+    delete_where_in,
+    distinct_sql,
+    execute,
+    fetch,
+    fetch_by_index,
+    has_id,
 )
+from django_bgtasks.db.transactions import BATCH, locking, skip_blocked, transactional
+from django_bgtasks.models import Dependency, Task
 from django_bgtasks.status import Status
 from django_bgtasks.store import transitions
 from django_bgtasks.store.celery import records
@@ -30,18 +31,27 @@ from django_bgtasks.store.inserts import SHORTEST_KEEP
 
 # How often a batch may run into a lock. Beyond this, it is quicker to come back later.
 _MOST_LOCK_TIMEOUTS = 30
+# The name whose latest batch was full, and the `prune_at` that it reached. Going on from there
+# avoids the index entries of the deleted tasks, which stay until a vacuum.
+_reached: dict[str, datetime] = {}
 
 
 def prune() -> tuple[int, bool]:
     """Delete a batch of old tasks. Return how many, and whether more may be due."""
     marked = 0 if settings.KEEP_FAILED is None else _mark_failed(settings.KEEP_FAILED)
     deleted = seen = 0
-    for (name,) in fetch_by_index(_due_names_sql()):
+    for name in _due_names():
         batch_deleted, batch_seen = _prune(name)
         deleted, seen = deleted + batch_deleted, seen + batch_seen
         if seen >= BATCH:
             break
     return deleted, records.prune() or max(seen, marked) >= BATCH
+
+
+def _due_names() -> Iterator[str]:
+    yield from list(_reached)
+    for (name,) in fetch_by_index(_due_names_sql()):
+        yield name
 
 
 def _due_names_sql() -> str:
@@ -63,19 +73,42 @@ def delete_rows(ids: Collection[int]) -> int:
         _, counts = Task.rows.filter(pk__in=among(ids)).only("pk").delete()
         return counts.get(Task._meta.label, 0)
     # Django's `delete()` builds an instance of each task, which takes five times as long.
-    for model in (TaskError, Progress, Checkpoint, Dependency, Wait, Message, ActionRecord):
-        delete_where_in(model.objects.all(), "task_id", ids)
-    return delete_where_in(Task.rows.all(), "id", ids)
+    if not ids:
+        return 0
+    models = _own_models()
+    probes = [f"({_probe_sql(model, 'task_id', ids)})" for model in models]
+    for model, found in zip(models, fetch(f"SELECT {', '.join(probes)}")[0], strict=True):
+        if found is not None:
+            delete_where_in(model._base_manager.all(), "task_id", ids)
+    if queue_dialect().has_arrays:
+        return execute(f"DELETE FROM bgtasks_task WHERE {has_id(ids)}")
+    return delete_by_id("bgtasks_task", ids)
+
+
+def _probe_sql(model: type[Model], column: str, ids: Collection[int]) -> str:
+    """Return SQL for any row within the range of `ids`. Mostly there is none, which is quick."""
+    return f"""
+        SELECT {column} FROM {model._meta.db_table}
+        WHERE {column} BETWEEN {min(ids):d} AND {max(ids):d} ORDER BY {column} LIMIT 1"""
+
+
+def _relations() -> list[ForeignObjectRel]:
+    fields = Task._meta.get_fields(include_hidden=True)
+    return [key for key in fields if isinstance(key, ForeignObjectRel)]
+
+
+def _own_models() -> list[type[Model]]:
+    """Return this app's models whose rows belong to a task, and go with it."""
+    return [
+        key.related_model
+        for key in _relations()
+        if key.related_model._meta.app_label == "django_bgtasks" and key.on_delete is CASCADE
+    ]
 
 
 def _project_keys() -> list[ForeignObjectRel]:
     """Return the relations to a task from the project's own models."""
-    return [
-        key
-        for key in Task._meta.get_fields(include_hidden=True)
-        if isinstance(key, ForeignObjectRel)
-        and key.related_model._meta.app_label != "django_bgtasks"
-    ]
+    return [key for key in _relations() if key.related_model._meta.app_label != "django_bgtasks"]
 
 
 @transactional
@@ -92,7 +125,12 @@ def _mark_failed(keep: float) -> int:
 def _prune(name: str) -> tuple[int, int]:
     """Prune a batch of one name's tasks. Return how many were deleted, and how many were due."""
     due = Task.rows.filter(name=name, prune_at__lte=Now()).order_by("prune_at")
-    ids = set(locking(due).values_list("id", flat=True)[:BATCH])
+    if reached := _reached.pop(name, None):
+        due = due.filter(prune_at__gte=reached)
+    in_order = list(locking(due).values_list("id", flat=True)[:BATCH])
+    if len(in_order) == BATCH:
+        _reached[name] = Task.rows.values_list("prune_at", flat=True).get(pk=in_order[-1])
+    ids = set(in_order)
     kept = _needed_by_dependants(ids) | _protected(ids)
     counts = []
     kept.update(
@@ -110,6 +148,8 @@ def _prune(name: str) -> tuple[int, int]:
 
 def _needed_by_dependants(ids: set[int]) -> set[int]:
     """Return the tasks with a dependant that has not ended, or that someone may still retry."""
+    if not ids or not fetch(_probe_sql(Dependency, "parent_id", ids)):
+        return set()
     may_run = Q(task__prune_at=None) | Q(task__status=Status.CANCELLED, task__prune_at__gt=Now())
     edges = Dependency.objects.filter(may_run, parent_id__in=among(ids))
     return set(edges.values_list("parent_id", flat=True).distinct())

@@ -1,4 +1,4 @@
-"""Pruning, when one of the project's own models has a foreign key to a task."""
+"""Pruning leaves nothing of a task behind, and obeys the project's foreign keys."""
 
 from datetime import timedelta
 
@@ -7,7 +7,8 @@ from django.apps import apps
 from django.db import connection, models
 from django.utils import timezone
 
-from django_bgtasks.models import Task
+from django_bgtasks import enqueue_many
+from django_bgtasks.models import Task, TaskError
 from django_bgtasks.store import prune
 from django_bgtasks.testing import run_tasks
 from tests.testapp.tasks.basics import echo
@@ -54,3 +55,39 @@ def test_a_key_to_one_task_is_obeyed_and_the_rest_are_pruned(export_model, is_ke
 
     assert list(Task.objects.all()) == ([task] if is_kept else [])
     assert export_model.objects.get().task_id == (task.pk if is_kept else None)
+
+
+def test_every_table_that_points_at_a_task_loses_only_the_pruned_tasks_rows():
+    first, kept, last = ids = enqueue_many(echo.prepare() for _ in range(3))
+    own = [
+        key.related_model
+        for key in Task._meta.get_fields(include_hidden=True)
+        if key.auto_created and not key.concrete and key.field.name == "task"
+    ]
+    assert TaskError in own
+    for model in own:
+        required = [
+            each for each in model._meta.concrete_fields if not each.null and not each.primary_key
+        ]
+        values = {
+            each.attname: timezone.now() if isinstance(each, models.DateTimeField) else "0"
+            for each in required
+        }
+        model.objects.bulk_create(model(**values | {"task_id": pk}) for pk in ids)
+    Task.objects.filter(pk__in=[first, last]).update(prune_at=timezone.now() - timedelta(minutes=1))
+
+    assert prune.prune() == (2, False)
+
+    assert {model: [row.task_id for row in model.objects.all()] for model in own} == {
+        model: [kept] for model in own
+    }
+
+
+def test_a_task_that_falls_due_behind_a_long_run_of_pruning_is_pruned_too():
+    late, *old = enqueue_many(echo.prepare() for _ in range(1_101))
+    Task.objects.filter(pk__gte=old[0]).update(prune_at=timezone.now() - timedelta(minutes=1))
+    assert prune.prune() == (1_000, True)
+
+    Task.objects.filter(pk=late).update(prune_at=timezone.now() - timedelta(minutes=2))
+
+    assert prune.prune() == (101, False)
