@@ -51,7 +51,11 @@ class Routine:
 
     def fetch(self, params: Mapping[str, object]) -> list[Any]:
         """Run the statement on the queue's database, and return its rows."""
-        return fetch_by_index(self._call if self._is_callable() else self.sql, params)
+        return fetch_by_index(self.statement(), params)
+
+    def statement(self) -> str:
+        """Return the call of the function or, where that cannot be called, the statement itself."""
+        return self._call if self._is_callable() else self.sql
 
     @cached_property
     def name(self) -> str:

@@ -20,7 +20,7 @@ from django_bgtasks.models import Task, TaskError
 from django_bgtasks.status import ENDED, Status
 from django_bgtasks.store import next_status, progress, transitions, waits
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, Verdict
-from django_bgtasks.store.blocking import admission, limits, rechecks
+from django_bgtasks.store.blocking import admission, dependencies, limits, rechecks
 from django_bgtasks.store.calls import ON_END_KEY
 from django_bgtasks.store.transitions import LockedTask
 
@@ -42,6 +42,8 @@ _in_doubt: dict[Attempt, Failure | None] = {}
 _were_locked: set[Attempt] = set()
 # The names of the tasks whose latest success in this process freed a limit's slot.
 _limited_names: set[str] = set()
+# The names of the tasks that have succeeded in this process with dependants.
+_parent_names: set[str] = set()
 
 
 class Report(NamedTuple):
@@ -80,9 +82,10 @@ def record(attempts: Sequence[Attempt], *, wait: bool = False, has_room: bool = 
     return Report(locked, lost, list(failures.values()))
 
 
-def may_free_slots(attempts: Sequence[Attempt]) -> bool:
-    """Return whether other tasks are likely to wait, at a limit, for these to be recorded."""
-    return bool(_limited_names) and any(attempt.name in _limited_names for attempt in attempts)
+def are_awaited(attempts: Sequence[Attempt]) -> bool:
+    """Return whether other tasks are likely to wait for these to be recorded."""
+    names = _limited_names | _parent_names
+    return bool(names) and any(attempt.name in names for attempt in attempts)
 
 
 def check_writable() -> None:
@@ -164,15 +167,18 @@ def _write(
     if queue_dialect().has_batch_statements:
         again = _were_locked.intersection(attempts) if _were_locked else ()
         fresh = [attempt for attempt in attempts if attempt not in again] if again else attempts
-        limited: Sequence[Attempt] = ()
-        if _limited_names and not wait:
-            limited = [attempt for attempt in fresh if attempt.name in _limited_names]
-            fresh = [attempt for attempt in fresh if attempt.name not in _limited_names]
-            queues = {attempt.claim.queue_name for attempt in limited} if has_room else ()
-            hand_on = partial(transitions.succeed_and_hand_on, own_queues=queues)
-            limited = _write_plain_successes(limited, hand_on)
+        left: list[Attempt] = []
+        for names, succeed in (
+            (_limited_names, transitions.succeed_and_hand_on),
+            (_parent_names, transitions.succeed_and_free),
+        ):
+            if names and not wait:
+                awaited = [attempt for attempt in fresh if attempt.name in names]
+                fresh = [attempt for attempt in fresh if attempt.name not in names]
+                queues = {attempt.claim.queue_name for attempt in awaited} if has_room else ()
+                left += _write_plain_successes(awaited, partial(succeed, own_queues=queues))
         fresh = _write_plain_successes(fresh, partial(transitions.succeed_in_bulk, wait=wait))
-        attempts = [*fresh, *limited, *again]
+        attempts = [*fresh, *left, *again]
     for batch in batches(attempts):
         unwritten += _write_batch(batch, failures, wait)
     return unwritten
@@ -192,8 +198,8 @@ def _write_batch(
         if (task := by_claim.get((attempt.id, attempt.claim.token)))
     }
     outcomes = [(task, attempt.outcome) for attempt, task in tasks.items()]
-    # A caller's transaction may be long, or see an old snapshot, so it leaves admission to others.
-    failed = dict(settle(outcomes) if wait else _settle_and_admit(outcomes))
+    # A caller's transaction may be long, or see an old snapshot, so it leaves the rest to others.
+    failed = dict(settle(outcomes) if wait else _settle_and_free(outcomes))
     for attempt, task in tasks.items():
         if task in failed and attempt.outcome.verdict != Verdict.FAILED:
             failures[attempt] = task, failed[task]
@@ -204,8 +210,8 @@ def _write_batch(
     return [attempt for attempt in attempts if attempt not in tasks]
 
 
-def _settle_and_admit(outcomes: Sequence[tuple[LockedTask, Outcome]]) -> list[Failure]:
-    """Do `settle`, and fill at once the slots that successes free, if their limit is not busy."""
+def _settle_and_free(outcomes: Sequence[tuple[LockedTask, Outcome]]) -> list[Failure]:
+    """Do `settle`, and at once free the tasks that wait for the successes or for their slots."""
     succeeded = [task for task, outcome in outcomes if outcome.verdict == Verdict.SUCCEEDED]
     freed = {task.limit_key: task.name for task in succeeded if task.limit_key}
     _limited_names.difference_update(task.name for task in succeeded)
@@ -215,7 +221,11 @@ def _settle_and_admit(outcomes: Sequence[tuple[LockedTask, Outcome]]) -> list[Fa
         keyless = {
             task: task._replace(limit_key=None) for task in succeeded if task.limit_key in keys
         }
-        return settle([(keyless.get(task, task), outcome) for task, outcome in outcomes])
+        failures = settle([(keyless.get(task, task), outcome) for task, outcome in outcomes])
+    if parents := [task for task in succeeded if task.has_dependants]:
+        _parent_names.update(task.name for task in parents)
+        dependencies.check_edges_to([task.id for task in parents])
+    return failures
 
 
 def _write_plain_successes(

@@ -2,14 +2,15 @@
 
 from django.db import connections
 
-from django_bgtasks.db import citus, dialect_of, routines
+from django_bgtasks.db import citus, dialect_of, postgres_dependants, routines
 from django_bgtasks.db.alias import queue_alias
-from django_bgtasks.store import claim, inserts
+from django_bgtasks.store import claim, inserts, transitions
 
 
 def install(using: str) -> None:
     """Create what is missing in the database `using`, if that is the queue's."""
     db = connections[using]
     if using == queue_alias() and (dialect := dialect_of(db)).has_batch_statements:
-        routines.install(db, [*claim.usual_routines(dialect), inserts.procedure(dialect)])
+        finish = postgres_dependants.routine(transitions.dependants_rules())
+        routines.install(db, [*claim.usual_routines(dialect), inserts.procedure(dialect), finish])
         citus.install(db)

@@ -6,6 +6,7 @@ Call these inside a transaction, with tasks that `lock` returned in it.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -13,9 +14,16 @@ from django.db.models import CharField, TextField
 from django.db.models.expressions import RawSQL
 
 from django_bgtasks import codec
-from django_bgtasks.db import notify, postgres_batches, postgres_slots, queue_dialect
-from django_bgtasks.db.alias import queue_alias
-from django_bgtasks.db.fields import Now
+from django_bgtasks.db import (
+    notify,
+    postgres_batches,
+    postgres_dependants,
+    postgres_slots,
+    queue_dialect,
+)
+from django_bgtasks.db.alias import queue_alias, queue_connection
+from django_bgtasks.db.dialect import BulkInsert
+from django_bgtasks.db.fields import InstantField, Now
 from django_bgtasks.db.sql import among, by_id, execute, fetch, id_list, tasks_by
 from django_bgtasks.db.transactions import BATCH, for_update
 from django_bgtasks.models import Dependency, Task, TaskError
@@ -118,13 +126,13 @@ def admit(ids: Collection[int], *, has_rate: bool) -> dict[int, str]:
         WHERE id IN ({id_list(ids)}) AND waiting_for = 'limit' {for_update(skip_locked=True)}""")
     if queues := {task_id: queue_name for task_id, queue_name, _ in rows}:
         # Only a claim that does not prefetch counts a start, and the rate may be a new one.
-        changes = _admitted_sql() + (", never_prefetch = true" if has_rate else "")
+        changes = _ready_sql() + (", never_prefetch = true" if has_rate else "")
         execute(f"UPDATE bgtasks_task SET {changes} WHERE id IN ({id_list(queues)})")
         turns.move([task_id for task_id, _, fair_key in rows if fair_key is not None])
     return queues
 
 
-def _admitted_sql() -> str:
+def _ready_sql() -> str:
     return f"status = 'ready', waiting_for = NULL, run_after = {queue_dialect().now_sql()}"
 
 
@@ -151,6 +159,13 @@ def succeed_in_bulk(
     `tokens` has the claim's token for each task's id. Return the ids that were ended.
     Leave out tasks that have an `on_end`. With batch statements, this needs no transaction.
     """
+    if wait and len(tokens) == 1:
+        # Each atomic task comes here, and this is the cheapest statement to plan.
+        [(task_id, token)] = tokens.items()
+        sql = f"""
+            UPDATE bgtasks_task SET {_success_sql()}, encoded_result = %s
+            WHERE id = {task_id:d} AND claim = {token:d} AND {_NOTHING_FOLLOWS}"""
+        return [task_id] if execute(sql, [results.get(task_id)]) else []
     if queue_dialect().has_batch_statements:
         return postgres_batches.finish(_success_sql(), _NOTHING_FOLLOWS, tokens, results, wait=wait)
     rows = fetch(f"""
@@ -173,17 +188,45 @@ def succeed_and_hand_on(
     """
     rules = postgres_slots.Rules(
         succeeded=_success_sql(),
-        admitted=_admitted_sql(),
+        admitted=_ready_sql(),
         is_blocked=limits.IS_BLOCKED,
         has_slot=limits.HAS_SLOT,
         may_inherit=f"claim_order > {turns.FAIR_BELOW}",
         now=queue_dialect().now_sql(),
     )
     ids, topics = postgres_slots.finish(rules, tokens, results)
-    for topic, listener in product(set(topics).intersection(own_queues), notify.local_listeners):
-        listener(topic)
-    notify.wake(set(topics).difference(own_queues))
+    _wake(set(topics), own_queues)
     return ids
+
+
+def succeed_and_free(
+    tokens: Mapping[int, int], results: Mapping[int, str], *, own_queues: Collection[str]
+) -> list[int]:
+    """Like `succeed_and_hand_on`, for tasks with dependants and no limit. It frees those."""
+    finished = postgres_dependants.finish(dependants_rules(), tokens, results)
+    topics = set(finished.ready_queues)
+    if finished.needs_housekeeping:
+        topics.add(notify.HOUSEKEEPING)
+    # This process is known to have room only for as many tasks as it has ended.
+    _wake(topics, own_queues if finished.freed_count <= len(finished.ids) else ())
+    return finished.ids
+
+
+def dependants_rules() -> postgres_dependants.Rules:
+    return postgres_dependants.Rules(
+        succeeded=_success_sql(),
+        freed=_ready_sql(),
+        # For these, `advance` would do no more than set the columns.
+        may_be_freed="waiting_for = 'tasks' AND limit_key IS NULL AND fair_key IS NULL"
+        f" AND run_after <= {queue_dialect().now_sql()}",
+        reminder=rechecks.REMINDER,
+    )
+
+
+def _wake(topics: set[str], own_queues: Collection[str]) -> None:
+    for topic, listener in product(topics.intersection(own_queues), notify.local_listeners):
+        listener(topic)
+    notify.wake(topics.difference(own_queues))
 
 
 def _success_sql() -> str:
@@ -216,19 +259,26 @@ def add_errors(problems: Mapping[int, Problem]) -> None:
     if not problems:
         return
     tasks = Task.rows.filter(pk__in=among(problems))
-    rows = tasks.values_list("id", "status", "attempts", "started_at", Now())
-    TaskError.objects.bulk_create(
-        TaskError(
-            task_id=task_id,
-            attempt=attempts,
-            type=problems[task_id].type,
-            message=problems[task_id].message,
-            traceback=problems[task_id].traceback,
-            started_at=started_at if status == Status.RUNNING else None,
-            created_at=now,
-        )
-        for task_id, status, attempts, started_at, now in rows
-    )
+    if not (rows := list(tasks.values_list("id", "status", "attempts", "started_at", Now()))):
+        return
+    db = queue_connection()
+    as_stored = partial(InstantField().get_db_prep_value, connection=db)
+    ids, statuses, attempts, starts, nows = zip(*rows, strict=True)
+    columns = {
+        "task_id": ids,
+        "attempt": attempts,
+        "type": [problems[task_id].type for task_id in ids],
+        "message": [problems[task_id].message for task_id in ids],
+        "traceback": [problems[task_id].traceback for task_id in ids],
+        "started_at": [
+            as_stored(start) if status == Status.RUNNING else None
+            for status, start in zip(statuses, starts, strict=True)
+        ],
+    }
+    # `bulk_create` would take longer than all the rest of ending the tasks.
+    with db.cursor() as cursor:
+        insert = BulkInsert(TaskError, {"created_at": as_stored(nows[0])}, columns)
+        queue_dialect().insert_many(cursor, insert)
     types = {task_id: problem.type for task_id, problem in problems.items()}
     tasks.update(error_type=by_id(types, CharField()))
 

@@ -2,11 +2,11 @@
 
 Each `Dependency` row is an edge from a task to one parent. An enqueue inserts it unchecked, as the
 parent may end before the commit. Housekeeping then finds it met or pending, and checks a pending
-edge again when its parent ends.
+edge again when its parent ends, unless the worker that recorded a success has done so already.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from django.db.models import Exists, OuterRef
@@ -32,6 +32,8 @@ from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.store.transitions import LockedTask
 
 _PARENT_CANCELLED = "DependencyCancelled"
+# How far down a chain one query looks. MySQL and MariaDB stop a recursion after 1,000 rounds.
+_READ_AHEAD = 500
 
 
 class Edge(NamedTuple):
@@ -50,13 +52,18 @@ def check() -> int:
     done = rechecks.follow_reminders()
     after = 0
     busy: set[int] = set()
-    while edges := _lock_unchecked(after, busy):
+    while edges := _lock_unchecked(*_beyond(after, busy)):
         checked, busy = _check(edges)
         # A full batch may be all about locked tasks, with other work behind it.
         if checked or len(edges) < BATCH:
             return done + checked
         after = edges[-1].id
     return done
+
+
+def check_edges_to(parent_ids: Collection[int]) -> None:
+    """Check a batch of the edges to tasks that this transaction has ended."""
+    _check(_lock_unchecked(f"parent_id IN ({id_list(parent_ids)})"))
 
 
 def cancel_dependants(cancelled_ids: Collection[int]) -> None:
@@ -69,18 +76,17 @@ def cancel_dependants(cancelled_ids: Collection[int]) -> None:
 def waiting_dependants(parent_ids: Collection[int]) -> dict[int, int]:
     """Map each task that waits for the success of these, however indirectly, to its parent."""
     parent_of: dict[int, int] = {}
-    while parent_ids:
-        found = []
-        for batch in batches(parent_ids):
-            for task_id, parent_id, waiting_for, stored in fetch_by_index(f"""
-                SELECT task_id, parent_id, waiting_for, terms
-                FROM bgtasks_dependency JOIN bgtasks_task ON bgtasks_task.id = task_id
-                WHERE parent_id IN ({id_list(batch)})"""):
-                is_new = waiting_for == WaitingFor.TASKS and task_id not in parent_of
-                if is_new and not StoredOptions.decode(stored).even_if_failed:
-                    parent_of[task_id] = parent_id
-                    found.append(task_id)
-        parent_ids = found
+    unread = list(parent_ids)
+    while unread:
+        dependants = _read_dependants({*unread, *_chain_below(unread[-1])})
+        to_visit, unread = unread, []
+        while to_visit:
+            if (parent_id := to_visit.pop()) in dependants:
+                found = [task_id for task_id in dependants[parent_id] if task_id not in parent_of]
+                parent_of |= dict.fromkeys(found, parent_id)
+                to_visit += found
+            else:
+                unread.append(parent_id)
     return parent_of
 
 
@@ -137,13 +143,43 @@ def reopen(task_ids: Collection[int]) -> set[int]:
     return set(own.values_list("task_id", flat=True).distinct())
 
 
-def _lock_unchecked(after: int, busy: set[int]) -> list[Edge]:
-    """Lock a batch of the unchecked edges past the id `after` that touch no `busy` task."""
-    conditions = ["state = 'unchecked'", f"task_id <> {rechecks.REMINDER}"]
+def _chain_below(task_id: int) -> list[int]:
+    """Return a dependant of this task, one of that, and so on. It spares a query for each."""
+    first = "(SELECT task_id FROM bgtasks_dependency WHERE parent_id = {} LIMIT 1)".format
+    rows = fetch_by_index(f"""
+        WITH RECURSIVE links(link, depth) AS (
+            SELECT {first(task_id)}, 1
+            UNION ALL
+            SELECT {first("link")}, depth + 1 FROM links WHERE link > 0 AND depth < {_READ_AHEAD}
+        )
+        SELECT link FROM links WHERE link > 0""")
+    return [link for (link,) in rows]
+
+
+def _read_dependants(parent_ids: Collection[int]) -> dict[int, list[int]]:
+    """Map each of these tasks to the tasks that wait for its success."""
+    dependants: dict[int, list[int]] = {parent_id: [] for parent_id in parent_ids}
+    for batch in batches(parent_ids):
+        for task_id, parent_id, waiting_for, stored in fetch_by_index(f"""
+            SELECT task_id, parent_id, waiting_for, terms
+            FROM bgtasks_dependency JOIN bgtasks_task ON bgtasks_task.id = task_id
+            WHERE parent_id IN ({id_list(batch)})"""):
+            if waiting_for == WaitingFor.TASKS and not StoredOptions.decode(stored).even_if_failed:
+                dependants[parent_id].append(task_id)
+    return dependants
+
+
+def _beyond(after: int, busy: set[int]) -> Iterator[str]:
+    """Yield the conditions for an edge past the id `after` that touches no `busy` task."""
     if after:
-        conditions.append(f"id > {after:d}")
+        yield f"id > {after:d}"
     if ids := id_list(busy):
-        conditions.append(f"task_id NOT IN ({ids}) AND parent_id NOT IN ({ids})")
+        yield f"task_id NOT IN ({ids}) AND parent_id NOT IN ({ids})"
+
+
+def _lock_unchecked(*only: str) -> list[Edge]:
+    """Lock a batch of the unchecked edges that meet the conditions in `only`."""
+    conditions = ["state = 'unchecked'", f"task_id <> {rechecks.REMINDER}", *only]
     sql = f"""
         SELECT id, task_id, parent_id,
             (SELECT status FROM bgtasks_task WHERE bgtasks_task.id = parent_id)

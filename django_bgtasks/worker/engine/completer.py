@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 _WRITE_EVERY = 0.008
 # A fixed `--prefetch` counts unwritten outcomes too, so there the wait holds up the next claim.
 _WRITE_EVERY_IF_FIXED = 0.004
-# A limit's slot stays taken until its task is recorded.
-_WRITE_EVERY_IF_LIMITED = 0.001
+# Dependants, and the tasks that need its slot, wait until a task is recorded.
+_WRITE_EVERY_IF_AWAITED = 0.001
 _RETRY_DELAY = 0.05
 _WRITE_STATS_EVERY = 2.0
 # Tries before an outcome counts as unstorable. To MySQL, one that is too big looks like an outage.
@@ -77,9 +77,7 @@ class Completer(DatabaseLoop):
             held.put_back(self._postponed)
             self._postponed = []
         if attempts := held.take_ended():
-            least = (
-                _WRITE_EVERY_IF_LIMITED if complete.may_free_slots(attempts) else self._write_every
-            )
+            least = _WRITE_EVERY_IF_AWAITED if complete.are_awaited(attempts) else self._write_every
             pause = max(least, held.window.write_pause(len(held.unfinished)))
             self._write_at = monotonic() + pause
             self._write(attempts)
