@@ -21,6 +21,10 @@ from benchmarks.project.models import Note
         Entry("procrastinate", 1_000, processes=2, concurrency=8),
         Alternative("procrastinate", 1_000, processes=2, concurrency=8, body="async_noop"),
         Alternative("procrastinate", 1_000, processes=2),
+        Entry("dbos", 2_000, processes=2, worker_concurrency=32),
+        Alternative("dbos", 2_000, processes=2, worker_concurrency=8),
+        Alternative("dbos", 2_000, processes=2, worker_concurrency=200),
+        Alternative("dbos", 2_000, processes=2, worker_concurrency=32, body="async_noop"),
         Entry("tasks_db", 700, processes=2),
         Alternative("tasks_db", 700, processes=4),
         Entry("ox", 1_000, processes=2),
@@ -76,6 +80,20 @@ def drain_inserts(trial):
         figures = drain(trial, body="insert")
     assert Note.objects.count() == trial.size
     return figures
+
+
+@comparison(
+    "tasks-backends",
+    "Drain no-op tasks of `django.tasks`",
+    [
+        Entry("tasks_bgtasks", 20_000),
+        Entry("tasks_db", 700, processes=2),
+        Entry("ox", 1_000, processes=2),
+        Alternative("ox", 1_000, processes=2, threads=4),
+    ],
+)
+def drain_django_tasks(trial):
+    return drain(trial)
 
 
 @comparison(

@@ -17,6 +17,8 @@ WARM_UP = 10
         Entry("pgqueuer", 200),
         Alternative("pgqueuer", 200, pool=True),
         Entry("procrastinate", 60),
+        Entry("dbos", 100, poll=0.001),
+        Alternative("dbos", 100, poll=0.003),
         Entry("tasks_db", 60),
         Entry("ox", 60),
         Entry("celery", 60),

@@ -24,6 +24,8 @@ CONTENDERS = {
     "bgtasks": Listing("django-bgtasks", None, "ours"),
     "pgqueuer": Listing("pgqueuer", "pgqueuer", "database"),
     "procrastinate": Listing("Procrastinate", "procrastinate", "database"),
+    "dbos": Listing("DBOS", "dbos", "database"),
+    "tasks_bgtasks": Listing("django.tasks (django-bgtasks)", None, "ours"),
     "tasks_db": Listing("django-tasks-db", "django-tasks-db", "database"),
     "ox": Listing("django-ox", "django-ox", "database"),
     "huey_sqlite": Listing("Huey (SQLite)", "huey", "database"),

@@ -3,6 +3,8 @@
 from benchmarks.probe import mark
 from benchmarks.project.models import Note
 
+NAP = 0.001  # Seconds that a task sleeps, in a queue that has durable sleeps.
+
 
 def noop(number: int) -> None:
     mark(number)

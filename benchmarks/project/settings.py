@@ -30,6 +30,9 @@ match CONTENDER:
     case "procrastinate":
         INSTALLED_APPS += ["procrastinate.contrib.django"]
         PROCRASTINATE_IMPORT_PATHS = ["benchmarks.contenders.procrastinate"]
+    case "tasks_bgtasks":
+        INSTALLED_APPS += ["django_bgtasks"]
+        TASKS = {"default": {"BACKEND": "django_bgtasks.backend.Backend"}}
     case "tasks_db":
         INSTALLED_APPS += ["django_tasks_db"]
         TASKS = {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}}
