@@ -70,7 +70,7 @@ def test_every_table_that_points_at_a_task_loses_only_the_pruned_tasks_rows():
             each for each in model._meta.concrete_fields if not each.null and not each.primary_key
         ]
         values = {
-            each.attname: timezone.now() if isinstance(each, models.DateTimeField) else "0"
+            each.attname: timezone.now() if isinstance(each, models.DateTimeField) else "1"
             for each in required
         }
         model.objects.bulk_create(model(**values | {"task_id": pk}) for pk in ids)
