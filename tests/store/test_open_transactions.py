@@ -350,11 +350,12 @@ def disable_a_schedule_that_the_code_drops():
     wait_until(lambda: fresh(schedule).is_dormant)
 
 
-def make_a_schedule_that_the_code_adds(name):
+def make_a_schedule_that_the_code_adds(name, commits):
     yield lambda: make(name, give, args=[1])
     wait_until(Schedule.objects.filter(name="also added").exists)
     yield
-    wait_until(Schedule.objects.filter(name=name, declaration__isnull=False).exists)
+    # If it was committed, the operator's stays.
+    wait_until(Schedule.objects.filter(name=name, declaration__isnull=commits).exists)
 
 
 def edit_a_schedule_of_other_code(name, task_name):
@@ -396,7 +397,7 @@ def test_no_open_write_holds_up_a_worker_that_takes_over(start_worker, ledger, c
     cases = [
         disable_a_schedule_that_the_code_changes(),
         disable_a_schedule_that_the_code_drops(),
-        make_a_schedule_that_the_code_adds(added),
+        make_a_schedule_that_the_code_adds(added, commits),
         edit_a_schedule_of_other_code("outdated", give.name),
         edit_a_schedule_of_other_code("unknown", "no.such_task"),
         retry_the_parent_of_a_task_that_is_pruned(),
