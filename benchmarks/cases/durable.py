@@ -2,6 +2,8 @@
 
 from time import monotonic
 
+from django.apps import apps
+
 from benchmarks.case import Alternative, Entry, comparison
 from benchmarks.project import bodies
 from django_bgtasks import background_task, current_task, enqueue_many
@@ -56,6 +58,9 @@ class Ours:
         debounced = draft.using(debounce=seconds)
         for key, number in calls:
             debounced.enqueue(number, key)
+
+    def count_waiting(self):
+        return apps.get_model("django_bgtasks", "Task").objects.count()
 
 
 def queue_of(trial):
@@ -140,4 +145,6 @@ def debounce(trial):
     queue.debounce([(-1, 0)] * 10, HOUR)  # To connect, and fill caches.
     began = monotonic()
     queue.debounce(calls, HOUR)
-    return {"calls/s": trial.size / (monotonic() - began)}
+    elapsed = monotonic() - began
+    assert queue.count_waiting() == 1 + len({key for key, _ in calls})
+    return {"calls/s": trial.size / elapsed}

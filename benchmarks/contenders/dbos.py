@@ -17,8 +17,9 @@ from benchmarks.project import bodies  # noqa: E402
 
 URL = "postgresql://{USER}@{HOST}:{PORT}/{NAME}".format(**connection.settings_dict)
 QUEUE = "benchmarks"
-# It has no bulk call in Python, but one statement can call its SQL function for each task.
-ENQUEUE = """
+# Its SQL function is quicker than its Python client, which also has no bulk call.
+ENQUEUE = "SELECT dbos.enqueue_workflow(%s, %s, ARRAY[to_json(%s)])"
+ENQUEUE_MANY = """
     SELECT dbos.enqueue_workflow(%s, %s, ARRAY[to_json(n)], queue_partition_key => (n %% %s)::text)
     FROM generate_series(%s::int, %s::int) AS n"""
 
@@ -70,10 +71,10 @@ class Dbos(Contender):
 
     def enqueue_each(self, body, numbers):
         for number in numbers:
-            self.client.enqueue({"workflow_name": body, "queue_name": QUEUE}, number)
+            connection.cursor().execute(ENQUEUE, [body, QUEUE, number])
 
     def enqueue_bulk(self, body, numbers, keys=None):
-        connection.cursor().execute(ENQUEUE, [body, QUEUE, keys, numbers.start, numbers.stop - 1])
+        connection.cursor().execute(ENQUEUE_MANY, [body, QUEUE, keys, numbers[0], numbers[-1]])
 
     def enqueue_keyed(self, feature, numbers, keys):
         # The feature is a setting of the queue, which the entry gives to the worker.
