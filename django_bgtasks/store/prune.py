@@ -33,7 +33,7 @@ from django_bgtasks.store.inserts import SHORTEST_KEEP
 _MOST_LOCK_TIMEOUTS = 30
 # The name whose latest batch was full, and the `prune_at` that it reached. Going on from there
 # avoids the index entries of the deleted tasks, which stay until a vacuum.
-_reached: dict[str, datetime] = {}
+_reached: dict[str, datetime | None] = {}
 
 
 def prune() -> tuple[int, bool]:
