@@ -80,8 +80,8 @@ def steps(trial):
     f"Tasks that take one durable sleep of {1000 * bodies.NAP:g} ms",
     [
         Entry("bgtasks", 3_000, processes=2),
-        Entry("dbos", 1_500, processes=2, worker_concurrency=32),
-        Alternative("dbos", 1_500, processes=2, worker_concurrency=8),
+        Entry("dbos", 1_500, processes=2, worker_concurrency=200),
+        Alternative("dbos", 1_500, processes=2, worker_concurrency=32),
     ],
 )
 def sleeps(trial):
@@ -101,7 +101,7 @@ def drain_keyed(trial, feature, keys):
     [
         Entry("bgtasks", 2_000),
         Entry("dbos", 400, partition_concurrency=1, poll=0.001),
-        Alternative("dbos", 400, partition_concurrency=1, poll=0.003),
+        Entry("dbos", 400, partition_concurrency=1, poll=0.003),
     ],
 )
 def one_key(trial):
