@@ -4,6 +4,7 @@ hooks: [docs/root_pages.py]
 exclude_docs: |
   *.py
   __pycache__/
+not_in_nav: /benchmarks.md  # Performance leads to it.
 watch: [README.md, CHANGELOG.md]
 
 theme:
@@ -21,7 +22,7 @@ nav:
   - Start:
       - Overview: index.md
       - tutorial.md
-      - example-project.md
+      - example_project.md
       - celery.md
       - migrating.md
   - Write tasks:

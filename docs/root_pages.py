@@ -5,28 +5,34 @@ from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
 
 DOCS = Path(__file__).resolve().parent
-PAGES = {
-    DOCS.parent / "README.md": "index.md",
-    DOCS.parent / "CHANGELOG.md": "changelog.md",
-    DOCS.parent / "LICENSE": "LICENSE.txt",
-    DOCS.parent / "example_project" / "README.md": "example-project.md",
+ROOT = DOCS.parent
+NAMES = {
+    ROOT / "README.md": "index.md",
+    ROOT / "CHANGELOG.md": "changelog.md",
+    ROOT / "LICENSE": "LICENSE.txt",
+    **{readme: f"{readme.parent.name}.md" for readme in ROOT.glob("[a-z]*/README.md")},
 }
+SOURCES = {name: source for source, name in NAMES.items()}
 RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    for source, name in PAGES.items():
-        files.append(File.generated(config, name, content=with_site_links(source)))
+    for source, name in NAMES.items():
+        files.append(File.generated(config, name, abs_src_path=str(source)))
     return files
 
 
-def with_site_links(source: Path) -> str:
-    """Return a page's text, with each link changed to where its target is in the site."""
+def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
+    """Change each link from where its target is in the repository to where it is in the site."""
+    source = SOURCES.get(page.file.src_uri, DOCS / page.file.src_uri)
 
     def in_site(link: re.Match[str]) -> str:
         target = (source.parent / link[0]).resolve()
-        return PAGES.get(target) or target.relative_to(DOCS).as_posix()
+        if target.is_relative_to(DOCS):
+            return target.relative_to(DOCS).as_posix()
+        return NAMES.get(target, link[0])
 
-    return RELATIVE_LINK.sub(in_site, source.read_text(encoding="utf-8"))
+    return RELATIVE_LINK.sub(in_site, markdown)
