@@ -1,6 +1,6 @@
 """Measure this queue beside its peers, on private servers.
 
-A case that is run in full is recorded in benchmarks/results.json and docs/performance.md.
+A case that is run in full is recorded in results.json, README.md and docs/performance.md.
 A run that is cut down by --contenders, --rounds, --scale or --wrap is only printed.
 """
 

@@ -1,5 +1,8 @@
 """Turns results into Markdown, for the terminal and for the docs."""
 
+import math
+from pathlib import Path
+
 from benchmarks import chart, targets
 from benchmarks.case import GROUPS, Case
 from benchmarks.contenders import CONTENDERS
@@ -8,8 +11,10 @@ from benchmarks.results import Result, Row, rounded
 
 PAGE = ROOT / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
-BEGIN = "<!-- python -m benchmarks writes from here -->"
+TABLES = ROOT / "benchmarks" / "README.md"
+BEGIN = "<!-- python -m benchmarks writes the {} from here -->"
 END = "<!-- python -m benchmarks writes up to here -->"
+DAY = 86_400
 
 
 def table(headings: list[str], lines: list[list[str]]) -> str:
@@ -66,26 +71,50 @@ def conditions(results: list[Result]) -> str:
     )
 
 
-def write_docs(cases: list[Case], results: dict[str, Result]) -> None:
-    measured = [(case, results[case.name]) for case in cases if case.name in results]
-    if not measured:
-        return
-    parts = [conditions([result for _, result in measured])]
-    if charted := [(case, result) for case, result in measured if case.charted]:
-        CHART.write_text(chart.draw(charted))
-        parts.append(f"![Bar charts of the tables below]({CHART.name})")
+def ratio_table(results: dict[str, Result]) -> str:
     ratios = [
         [target.title, rounded(value)]
         for target, value in targets.measured(results)
         if target.against
     ]
-    if ratios:
-        parts.append(table(["Work", "Times as fast"], ratios))
+    return table(["Work", "Times as fast"], ratios)
+
+
+def sizing_table(result: Result) -> str:
+    """Scale the cost of a task, as measured at about each rate, to a whole day of them."""
+    lines = []
+    for row in result.measured():
+        a_day = 10 ** round(math.log10(row.size * DAY))
+        figures = [
+            row.median("CPU µs a task") / 1e6 * a_day / DAY,
+            row.median("WAL bytes a task") * a_day / 1e9,
+            row.median("stored bytes a task") * a_day / 1e9,
+        ]
+        lines.append([f"{a_day:,}", str(row.options["per_call"]), *map(rounded, figures)])
+    headings = ["Tasks a day", "Tasks a call", "Cores", "WAL, GB a day", "GB for each day kept"]
+    return table(headings, lines)
+
+
+def replace_part(page: Path, name: str, parts: list[str]) -> None:
+    begin = BEGIN.format(name)
+    before, rest = page.read_text().split(begin)
+    _, after = rest.split(END, 1)
+    page.write_text("\n\n".join([before + begin, *parts, END + after]))
+
+
+def write_docs(cases: list[Case], results: dict[str, Result]) -> None:
+    measured = [(case, results[case.name]) for case in cases if case.name in results]
+    if not measured:
+        return
+    parts = [conditions([result for _, result in measured])]
     for group, heading in GROUPS.items():
         if members := [(case, result) for case, result in measured if case.group == group]:
             parts.append(f"### {heading}")
             for case, result in members:
                 parts += [f"**{case.title}** (`{case.name}`)", case_table(result)]
-    before, rest = PAGE.read_text().split(BEGIN)
-    _, after = rest.split(END)
-    PAGE.write_text("\n\n".join([before + BEGIN, *parts, END + after]))
+    replace_part(TABLES, "tables", parts)
+    replace_part(PAGE, "ratios", [ratio_table(results)])
+    if "sizing" in results:
+        replace_part(PAGE, "sizes", [sizing_table(results["sizing"])])
+    if charted := [(case, result) for case, result in measured if case.charted]:
+        CHART.write_text(chart.draw(charted))

@@ -8,7 +8,6 @@ from benchmarks.results import Result, Row
 
 PEERS = ("database", "redis")
 DATABASE = ("database",)
-REDIS = ("redis",)
 BASELINE = ("baseline",)
 OURS = ("ours",)
 
@@ -47,14 +46,10 @@ class Target:
 ASYNC = {"body": "async_noop"}
 AFTER_INSTANT = {"after_instant_tasks": True}
 TARGETS = [
-    Target("drain", "Drain no-op tasks, against the fastest peer", PEERS, 3),
-    Target("drain", "Drain no-op tasks, against the fastest on Redis", REDIS, 20),
-    Target("drain", "Drain async no-op tasks, against the fastest peer", PEERS, 3, options=ASYNC),
-    Target(
-        "drain", "Drain async no-op tasks, against the fastest on Redis", REDIS, 20, options=ASYNC
-    ),
-    Target("orm", "Drain ORM inserts, against the fastest peer", PEERS, 1.75),
-    Target("orm", "Drain ORM inserts, against the same loop with no queue", BASELINE, 0.88),
+    Target("drain", "Drain no-op tasks, against the fastest peer", PEERS, 4),
+    Target("drain", "Drain async no-op tasks, against the fastest peer", PEERS, 4, options=ASYNC),
+    Target("orm", "Drain ORM inserts, against the fastest peer", PEERS, 1.5),
+    Target("orm", "Drain ORM inserts, against the same loop with no queue", BASELINE, 0.9),
     Target("bulk", "Bulk enqueue in calls of 5,000, against the fastest peer", PEERS, 3),
     Target(
         "bulk",

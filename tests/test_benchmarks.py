@@ -43,10 +43,19 @@ def test_a_shorter_time_gives_a_greater_ratio():
     assert ratios(latency=latency) == [pytest.approx(1.5)]
 
 
+def test_a_days_cost_is_that_of_one_task_times_the_tasks():
+    costs = {"CPU µs a task": 864, "WAL bytes a task": 2000, "stored bytes a task": 300}
+    measured = Result("", "", {}, [Row("bgtasks", 1200, {"per_call": 1}, [costs])])
+
+    assert report.sizing_table(measured).endswith("| 100,000,000 | 1 | 1 | 200 | 30 |")
+
+
 def test_a_report_replaces_only_the_marked_part_of_the_page(tmp_path, monkeypatch):
     page, chart = tmp_path / "page.md", tmp_path / "page.svg"
-    page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
+    parts = [f"{report.BEGIN.format(name)}\nstale\n{report.END}" for name in ("ratios", "tables")]
+    page.write_text("\n".join(["before", *parts, "after\n"]))
     monkeypatch.setattr(report, "PAGE", page)
+    monkeypatch.setattr(report, "TABLES", page)
     monkeypatch.setattr(report, "CHART", chart)
     case = Case("bulk", "Bulk & more", [], measure=dict, charted=True)
 
