@@ -7,10 +7,10 @@ from celery import Celery, _state, signals
 from celery.app.backends import BACKEND_ALIASES
 from kombu.transport import TRANSPORT_ALIASES
 
-from django_bgtasks.worker.celery_hooks import SCHEME, is_ours
+from django_bgtasks.worker.celery_hooks import BACKEND, SCHEME, TRANSPORT, is_ours
 
-TRANSPORT_ALIASES[SCHEME] = "django_bgtasks.celery.transport:Transport"
-BACKEND_ALIASES[SCHEME] = "django_bgtasks.celery.results:Backend"
+TRANSPORT_ALIASES[SCHEME] = TRANSPORT
+BACKEND_ALIASES[SCHEME] = BACKEND
 
 
 def on_this_broker() -> list[Celery]:

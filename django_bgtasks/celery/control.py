@@ -39,6 +39,8 @@ def answer(
     app: Celery, method: str, arguments: Mapping[str, Any], destination: Collection[str] | None
 ) -> list[dict[str, object]]:
     """Carry out a call, and return the reply of each host that has a live worker."""
+    if method == "terminate":  # Only `celery control` sends this.
+        method, arguments = "revoke", {**arguments, "terminate": True}
     if method == "revoke":
         ids = [str(each) for each in maybe_list(arguments["task_id"]) or ()]
         revoke(app, ids, terminate=bool(arguments.get("terminate")))

@@ -85,6 +85,15 @@ class Channel(virtual.Channel):  # type: ignore[misc]
                 queue.append(self.prepare_message(body, 0, kind, encoding, headers))
                 self._inplace_augment_message(queue[-1], **reply_to)
 
+    def basic_consume(self, queue: str, *args: object, **kwargs: object) -> None:
+        """Refuse to wait for anything but a reply, as Flower and `celery events` would for ever."""
+        if not queue.endswith(".pidbox"):
+            raise NotImplementedError(
+                f"Only `manage.py run_bgtasks` can consume from {SCHEME}://, and it sends no "
+                "events. To watch tasks, see the admin or `manage.py bgtasks`."
+            )
+        super().basic_consume(queue, *args, **kwargs)
+
     def _get(self, queue: str, timeout: float | None = None) -> dict[str, Any]:
         if not _replies.get(queue):
             raise Empty
@@ -129,6 +138,4 @@ class Transport(virtual.Transport):  # type: ignore[misc]
 
     def drain_events(self, connection: object, timeout: float | None = None) -> None:
         """Deliver a reply. None can come later, so there is nothing to wait for."""
-        if timeout is None and not any(_replies.values()):
-            raise NotImplementedError(f"Only `manage.py run_bgtasks` can consume from {SCHEME}://.")
         super().drain_events(connection, timeout=0)

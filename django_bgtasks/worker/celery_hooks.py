@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 SCHEME = "bgtasks"
 _PACKAGE = "django_bgtasks.celery"
+TRANSPORT, BACKEND = f"{_PACKAGE}.transport:Transport", f"{_PACKAGE}.results:Backend"
 
 
 def is_ours(url: object) -> bool:
