@@ -7,13 +7,13 @@ import logging
 from contextlib import suppress
 
 from billiard.einfo import ExceptionInfo
-from celery import exceptions, signals
+from celery import exceptions, signals, states
 from celery.app.task import Context
 from kombu.exceptions import KombuError
 from kombu.serialization import prepare_accept_content
 
 from django_bgtasks import registry
-from django_bgtasks.celery import apps, attempts, requests, tasks
+from django_bgtasks.celery import apps, attempts, chords, requests, tasks
 from django_bgtasks.celery.messages import NO_MESSAGE, Envelope
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Task
@@ -45,7 +45,7 @@ def as_exception(row: Task) -> Exception:
         error = exceptions.TimeLimitExceeded(_time_limit(row))
     elif row.error_type == aborts.UNKNOWN:
         error = exceptions.NotRegistered(row.name)
-    elif row.error_type in (*aborts.LOST, aborts.RESULT_LOST):
+    elif row.error_type in aborts.LOST:
         error = exceptions.WorkerLostError(str(row.error))
     else:
         error = Exception(str(row.error))
@@ -94,6 +94,10 @@ def _report(row: Task) -> None:
         again = requests.build(task, request, on_reject=lambda *args: args[-1] and row.retry())
         again.on_timeout(soft=False, timeout=_time_limit(row))
     else:
+        if context.chord and isinstance(backend := task.backend, chords.Chords):
+            # Celery takes a stored success to have been counted. Here no part counts twice.
+            if (meta := backend.get_task_meta(context.id, cache=False))["status"] == states.SUCCESS:
+                backend.on_chord_part_return(context, states.SUCCESS, meta["result"])
         try:
             raise error
         except Exception:

@@ -1,6 +1,6 @@
 """Defines the result back end behind `bgtasks://`.
 
-A task that simply returns JSON has its result written with its row, at no further cost. Any other
+A task that simply returns short JSON has it written with its row, at no further cost. Any other
 state is a record of its own. Of the two, the newer one counts.
 """
 
@@ -32,7 +32,7 @@ from django_bgtasks.scheduling.backoff import IdleSleep
 from django_bgtasks.status import Status
 from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.store.celery import records, rows
-from django_bgtasks.store.celery.aborts import RESULT_LOST
+from django_bgtasks.worker.engine.shared_state import LONGEST_KEPT_RESULT
 
 Meta = dict[str, Any]
 _IDS_AT_ONCE = 500
@@ -75,8 +75,11 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
         if request is None or request.children or self.serializer != "json":
             return False
         if result is not None:
+            if len(text := self.encode(result)) > LONGEST_KEPT_RESULT:
+                # A crash before the row is written would lose it.
+                return False
             try:
-                result = msgspec.json.decode(self.encode(result))
+                result = msgspec.json.decode(text)
             except msgspec.DecodeError:  # Such as NaN.
                 return False
             if result == attempts.IGNORED or not dump_if_plain(result, (result,)):
@@ -123,7 +126,7 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
             return None
         envelope = Envelope.decode(StoredOptions.decode(row.terms).message or NO_MESSAGE)
         request, traceback = envelope.as_request(), None
-        if row.status == Status.SUCCEEDED and row.error_type != RESULT_LOST:
+        if row.status == Status.SUCCEEDED:
             state, result = states.SUCCESS, self._result_in(row)
             if (is_ignored := request["ignore_result"]) is None:
                 # `send_task` leaves the choice to the task.
@@ -155,6 +158,9 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
     ) -> Meta:
         self._ensure_not_eager()
         [(_, meta)] = self.get_many([task_id], timeout, interval, on_interval=on_interval)
+        if on_interval is not None and meta["status"] in states.PROPAGATE_STATES:
+            # It raises the error of an earlier task, which a slower failure would have let it see.
+            on_interval()
         return meta
 
     def get_many(

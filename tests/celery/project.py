@@ -161,6 +161,12 @@ def die(how):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@app.task(bind=True)
+def die_once_stored(self):
+    self.backend.on_chord_part_return = lambda *args: die("kill")
+    return "long" * 1000
+
+
 @app.task(soft_time_limit=0.1)
 def overrun(in_query=False):
     try:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import tomllib
 
 import pytest
 from celery import chord
@@ -12,6 +13,7 @@ from django_bgtasks.models import Task, WorkerProcess
 from tests.celery import project
 from tests.celery.conftest import SETTINGS
 from tests.celery.project import add, app, hold, on_error, quick, total
+from tests.processes import ROOT
 from tests.testapp.tasks import basics
 from tests.waiting import DEADLINE, wait_until
 
@@ -86,6 +88,33 @@ def test_a_crash_fails_the_task_that_had_begun_and_no_other(start_worker, ledger
     ledger.wait_for("error callback", error="WorkerLostError")
     assert (ledger.count("dying"), ledger.count("quick")) == (2, 30)
     assert {row(result).status for result in before} == {"succeeded"}
+
+
+def test_a_crash_changes_nothing_for_the_tasks_that_had_just_ended(start_worker, ledger):
+    short, long = "é" * 100, "é" * 1000
+    results = [project.echo.delay(value) for value in (None, short, long)]
+    joined = chord([add.s(1, 1), add.s(2, 2)], total.s()).delay()
+    failure = project.fail.apply_async(link_error=on_error.s())
+    retried = project.retry_in_transaction.delay(1)
+    late = (project.add_late.s(1, 1) | project.note.s()).delay()
+    crash = project.die.delay("kill")
+    start_worker(bgtasks={"IMPORTS": ["tests.celery.project", "tests.celery.unrecorded"]})
+
+    assert isinstance(error_of(crash), WorkerLostError)
+    wait_until(lambda: not Task.objects.filter(finished_at=None).exists())
+
+    assert [result.get() for result in results] == [None, short, long]
+    assert (joined.get(), retried.get(), row(late.parent).attempts) == (6, 1, 1)
+    assert (row(failure).error_type, type(failure.result)) == ("ValueError", ValueError)
+    assert (ledger.count("error callback"), ledger.count("noted")) == (1, 1)
+
+
+def test_a_chord_goes_on_when_a_part_dies_between_its_result_and_its_count(start_worker):
+    result = chord([project.die_once_stored.s(), add.s(1, 1)], project.echo.s()).delay()
+
+    start_worker()
+
+    assert result.get(DEADLINE, follow_parents=False) == ["long" * 1000, 2]
 
 
 @pytest.mark.parametrize("flags", [[], ["--prefetch", 100]])
@@ -255,6 +284,34 @@ def test_celery_worker_stops_at_once_and_names_its_replacement(commands):
 
     assert worker.wait() != 0
     assert "manage.py run_bgtasks" in worker.log
+
+
+@pytest.mark.once
+def test_celerys_other_commands_know_this_broker(commands, start_worker):
+    # The plugin as it is declared now, whenever the package was installed.
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (installed := commands.directory / "plugin-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: plugin\nVersion: 1\n")
+    lines = ["[celery.commands]", *map(" = ".join, declared["celery.commands"].items())]
+    (installed / "entry_points.txt").write_text("\n".join(lines))
+    env = {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, commands.directory]))}
+
+    def celery(*arguments):
+        command = [sys.executable, "-m", "celery", "-A", "tests.celery.project", *arguments]
+        process = commands.start_program(*command, settings=SETTINGS, env=env)
+        return process.wait(), process.log
+
+    start_worker()
+    celery("call", add.name, "--args", "[20, 22]")
+    wait_until(Task.objects.filter(status="succeeded").exists)
+    later = add.apply_async((1, 1), countdown=3600)
+
+    assert celery("result", Task.objects.get(status="succeeded").ref) == (0, "42\n")
+    assert celery("control", "terminate", "SIGTERM", later.id)[0] == 0
+    assert later.state == "REVOKED"
+    code, output = celery("events", "--dump")
+    assert code != 0
+    assert "it sends no events" in output
 
 
 @pytest.mark.once

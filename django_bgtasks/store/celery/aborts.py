@@ -21,8 +21,6 @@ LOST = (
     "django_bgtasks.celery.attempts.TracerFailed",
 )
 TIMEOUT, UNKNOWN, EXPIRED = "TaskTimeout", "UnknownTask", "TaskExpired"
-# The error of a task that succeeded, but whose process died before it could say so.
-RESULT_LOST = "ResultLost"
 
 
 def report(ids: Collection[int]) -> None:

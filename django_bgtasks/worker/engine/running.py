@@ -57,7 +57,7 @@ class RunningTasks:
     ) -> None:
         self.slots = [Slot(deadline) for deadline in shared.deadlines]
         self.thread_slots, self.async_slots = self.slots[:threads], self.slots[threads:]
-        self._lifecycle, self._held = lifecycle, held
+        self._shared, self._lifecycle, self._held = shared, lifecycle, held
         # A view is written twice as fast as a ctypes array.
         self._begun_ids = memoryview(shared.begun_ids).cast("B").cast("q")
         self._free_indexes = deque(range(len(self._begun_ids)))
@@ -109,9 +109,9 @@ class RunningTasks:
         if slot.has_deadline:
             slot.has_deadline, slot.deadline.at = False, 0
         if attempt.context is not None or attempt.announcer is not None:
-            if attempt.begun_index is not None and attempt.outcome.verdict is Verdict.SUCCEEDED:
-                # So that a crash before it is recorded need not fail it.
-                self._begun_ids[attempt.begun_index] = -attempt.id
+            if attempt.begun_index is not None and attempt.stored.message is not None:
+                # Celery has gone on to its callbacks, so a crash must neither fail nor repeat it.
+                self._shared.keep_outcome(attempt.begun_index, attempt.outcome)
             # These refer back to the attempt, which would then wait for the garbage collector.
             attempt.context = attempt.announcer = attempt.before_end = None
         self._held.end(attempt)

@@ -1,12 +1,20 @@
 """Defines the memory that a process shares with its supervisor. It imports no model."""
 
 import ctypes
+import mmap
 from collections.abc import Iterator
 from time import monotonic
+
+import msgspec
+
+from django_bgtasks.store.attempt import Outcome, Problem, storable
 
 # Well above the number of ended tasks, locked ones included, at which a process stops claiming.
 _MOST_UNRECORDED = 32_000
 _CLAIMS_REMEMBERED = 4096
+_OUTCOME_BYTES = 1024
+# An outcome is kept whole if its result is no longer than this.
+LONGEST_KEPT_RESULT = _OUTCOME_BYTES - 100
 
 
 class Deadline(ctypes.Structure):
@@ -43,8 +51,12 @@ class SharedState:
         # One for each thread, and then one for each async task that may run.
         self.deadlines: ctypes.Array[Deadline] = (Deadline * slots)()
         # The ids of the tasks that have begun and are not yet recorded. Unused cells are 0.
-        # An id may be negated once its task has succeeded.
-        self.begun_ids = (ctypes.c_int64 * (slots + _MOST_UNRECORDED))()
+        # An id is negated once its outcome is kept, at the same index of the next two arrays.
+        self.begun_ids = (ctypes.c_int64 * (cells := slots + _MOST_UNRECORDED))()
+        self._outcome_sizes = (ctypes.c_uint16 * cells)()
+        # Only the few pages that are written take memory.
+        unused = mmap.mmap(-1, _OUTCOME_BYTES * cells)
+        self._outcomes = (ctypes.c_char * _OUTCOME_BYTES * cells).from_buffer(unused)
         # The tokens of the latest claims that reached the process.
         self.received_tokens = (ctypes.c_int64 * _CLAIMS_REMEMBERED)()
         self._claims_received = 0
@@ -71,7 +83,31 @@ class SharedState:
         self.received_tokens[self._claims_received % _CLAIMS_REMEMBERED] = token
         self._claims_received += 1
 
+    def keep_outcome(self, index: int, outcome: Outcome) -> None:
+        """Keep the outcome of the task at that index of `begun_ids`, for after a crash."""
+        if len(data := msgspec.msgpack.encode(outcome)) > _OUTCOME_BYTES:
+            data = msgspec.msgpack.encode(_shortened(outcome))
+        if len(data) <= _OUTCOME_BYTES:
+            self._outcomes[index].raw, self._outcome_sizes[index] = data, len(data)
+            self.begun_ids[index] *= -1
+
+    def kept_outcomes(self) -> dict[int, Outcome]:
+        """Return, by task id, the outcomes that are kept and not yet recorded."""
+        decode = msgspec.msgpack.Decoder(Outcome).decode
+        return {
+            -task_id: decode(self._outcomes[index].raw[: self._outcome_sizes[index]])
+            for index, task_id in enumerate(self.begun_ids)
+            if task_id < 0
+        }
+
     def overdue(self, by: float = 0.0) -> Iterator[Deadline]:
         """Yield the deadlines that passed at least `by` seconds ago."""
         cutoff = monotonic() - by
         return (deadline for deadline in self.deadlines if 0 < deadline.at <= cutoff)
+
+
+def _shortened(outcome: Outcome) -> Outcome:
+    """Leave out the result and the traceback, both of which Celery's back end has."""
+    problem = outcome.problem
+    short = problem and Problem(problem.type, storable(problem.message, 150))
+    return msgspec.structs.replace(outcome, result=None, problem=short)

@@ -13,7 +13,6 @@ import psutil
 
 from django_bgtasks.store import workers
 from django_bgtasks.store.attempt import HANDED_BACK, Outcome, Problem, Verdict
-from django_bgtasks.store.celery import aborts
 from django_bgtasks.store.transitions import LockedTask
 from django_bgtasks.worker.engine import force, stacks
 from django_bgtasks.worker.engine.shared_state import Deadline
@@ -125,11 +124,9 @@ class ChildProcess:
         """Return the outcome of a task that the child still held when it ended."""
         if self.is_done:
             return HANDED_BACK
-        if -row.id in self._begun_ids and row.options.fail_on_crash and row.options.message:
-            # It may not run again, and Celery has already gone on to its callbacks.
-            reason = "The task succeeded, but its process ended before it stored the result."
-            return Outcome(Verdict.SUCCEEDED, problem=Problem(aborts.RESULT_LOST, reason))
-        has_begun = row.id in self._begun_ids or -row.id in self._begun_ids
+        if row.id in self._kept_outcomes:
+            return self._kept_outcomes[row.id]
+        has_begun = row.id in self._begun_ids
         if self.was_killed:
             return self._outcome_after_kill(row) if has_begun else HANDED_BACK
         was_on_its_way = not has_begun and row.claim not in self._received_tokens
@@ -169,6 +166,10 @@ class ChildProcess:
     @cached_property
     def _begun_ids(self) -> set[int]:
         return set(self.spec.shared.begun_ids)
+
+    @cached_property
+    def _kept_outcomes(self) -> dict[int, Outcome]:
+        return self.spec.shared.kept_outcomes()
 
     @cached_property
     def _received_tokens(self) -> set[int]:
