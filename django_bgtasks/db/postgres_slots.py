@@ -5,12 +5,14 @@ to the slots that are in use. For any slot that it does not hand on, it requests
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
 from django.db import OperationalError
 
 from django_bgtasks.db import errors, notify
+from django_bgtasks.db.routines import Routine
 from django_bgtasks.db.sql import fetch_by_index, id_list
 
 # All parts see the rows as they were before, so the count of used slots includes those just freed.
@@ -49,7 +51,7 @@ _FINISH = """
         ) AS change GROUP BY key HAVING sum(slots) > 0
         RETURNING id
     )
-    SELECT ARRAY(SELECT id FROM ended), ARRAY(SELECT DISTINCT queue_name FROM admitted),
+    SELECT ARRAY(SELECT id FROM ended), ARRAY(SELECT DISTINCT queue_name::text FROM admitted),
         EXISTS (SELECT FROM requested)"""
 # As in `postgres_batches.finish`, a task that stays locked makes the statement give up.
 _GIVE_UP_SOON = {"lock_timeout": "20ms"}
@@ -68,6 +70,12 @@ class Rules(NamedTuple):
     now: str
 
 
+@lru_cache(maxsize=4)
+def routine(rules: Rules) -> Routine:
+    parameters = {"ids": "bigint[]", "tokens": "bigint[]", "results": "jsonb"}
+    return Routine(_FINISH.format_map(rules._asdict()), parameters, ["bigint[]", "text[]", "bool"])
+
+
 def finish(
     rules: Rules, tokens: Mapping[int, int], results: Mapping[int, str]
 ) -> tuple[list[int], list[str]]:
@@ -78,7 +86,7 @@ def finish(
         "tokens": f"{{{id_list(tokens[task_id] for task_id in ids)}}}",
         "results": msgspec.json.encode(results).decode(),
     }
-    sql = _FINISH.format_map(rules._asdict())
+    sql = routine(rules).statement()
     try:
         [(ended, queues, has_requests)] = fetch_by_index(sql, params, _GIVE_UP_SOON)
     except OperationalError as error:

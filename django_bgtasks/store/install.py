@@ -2,7 +2,7 @@
 
 from django.db import connections
 
-from django_bgtasks.db import citus, dialect_of, postgres_dependants, routines
+from django_bgtasks.db import citus, dialect_of, postgres_dependants, postgres_slots, routines
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.store import claim, inserts, transitions
 
@@ -11,6 +11,9 @@ def install(using: str) -> None:
     """Create what is missing in the database `using`, if that is the queue's."""
     db = connections[using]
     if using == queue_alias() and (dialect := dialect_of(db)).has_batch_statements:
-        finish = postgres_dependants.routine(transitions.dependants_rules())
-        routines.install(db, [*claim.usual_routines(dialect), inserts.procedure(dialect), finish])
+        finishes = [
+            postgres_dependants.routine(transitions.dependants_rules()),
+            postgres_slots.routine(transitions.slot_rules()),
+        ]
+        routines.install(db, [*claim.usual_routines(dialect), *finishes, inserts.procedure(dialect)])
         citus.install(db)

@@ -186,7 +186,13 @@ def succeed_and_hand_on(
     It needs batch statements, and no transaction. Only this process is told of the tasks that
     become ready in `own_queues`.
     """
-    rules = postgres_slots.Rules(
+    ids, topics = postgres_slots.finish(slot_rules(), tokens, results)
+    _wake(set(topics), own_queues)
+    return ids
+
+
+def slot_rules() -> postgres_slots.Rules:
+    return postgres_slots.Rules(
         succeeded=_success_sql(),
         admitted=_ready_sql(),
         is_blocked=limits.IS_BLOCKED,
@@ -194,9 +200,6 @@ def succeed_and_hand_on(
         may_inherit=f"claim_order > {turns.FAIR_BELOW}",
         now=queue_dialect().now_sql(),
     )
-    ids, topics = postgres_slots.finish(rules, tokens, results)
-    _wake(set(topics), own_queues)
-    return ids
 
 
 def succeed_and_free(
