@@ -6,7 +6,7 @@ from functools import cache, partial
 from itertools import starmap, takewhile
 from secrets import randbits
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import msgspec
@@ -119,6 +119,46 @@ class Request:
     start_margin: float = 0.0
 
 
+class Offer(NamedTuple):
+    """Says that a worker can at once begin the successor of each task that it is recording."""
+
+    queue_name: str
+    worker_id: int
+    # Is given the attempts that were claimed, if there are any.
+    submit: Callable[[list[Attempt]], None]
+
+
+class Successors:
+    """The claim of the tasks that a finishing statement frees. Without an offer, it takes none."""
+
+    def __init__(self, offer: Offer | None) -> None:
+        self._offer, self._token, self._at = offer, randbits(63), monotonic()
+        self.params = {
+            "queue_name": offer and offer.queue_name,
+            "worker_id": offer and offer.worker_id,
+            "token": self._token,
+            "dead_after": settings.DEAD_AFTER,
+        }
+
+    @staticmethod
+    @cache
+    def rules(dialect: Dialect) -> ClaimSQL:
+        """Return the claim's rules. The queue must have no ready task for it to overtake."""
+        where = f"""queue_name = %(queue_name)s AND {_is_alive(dialect)} AND (
+            SELECT id FROM bgtasks_task WHERE {_IS_READY} ORDER BY claim_order, id LIMIT 1
+        ) IS NULL"""
+        # No queue's turns are at stake, so a fair task need not stop this claim.
+        stops = "never_prefetch"
+        names = ("queue_name", "worker_id", "token", "dead_after")
+        parameters = tuple((name, _PARAMETERS[name]) for name in names)
+        return _shared_rules(dialect)._replace(where=where, stops=stops, parameters=parameters)
+
+    def submit(self, rows: list[list[Any]]) -> None:
+        if rows and (offer := self._offer):
+            new_claim = Claim(self._token, offer.queue_name, self._at, self._at)
+            offer.submit([Attempt(new_claim, *row) for row in sorted(rows)])
+
+
 def claim(request: Request) -> Batch:
     """Claim tasks by priority, then in turns if any are fair, and then by id.
 
@@ -200,10 +240,7 @@ def _conditions(request: Request, dialect: Dialect) -> str:
         "NOT EXISTS (SELECT 1 FROM bgtasks_queue WHERE name = %(queue_name)s AND paused)",
     ]
     if request.worker_id is not None:
-        conditions.append(f"""EXISTS (
-            SELECT 1 FROM bgtasks_worker
-            WHERE id = %(worker_id)s AND heartbeat_at > {dialect.now_sql("-%(dead_after)s")}
-        )""")
+        conditions.append(_is_alive(dialect))
     if request.only_id is not None:
         conditions.append(f"id = {request.only_id:d}")
     if request.skips_suspects:
@@ -222,6 +259,13 @@ def _conditions(request: Request, dialect: Dialect) -> str:
         )
         conditions += ["attempts = 0", _NONE_MORE_URGENT]
     return " AND ".join(conditions)
+
+
+def _is_alive(dialect: Dialect) -> str:
+    return f"""EXISTS (
+        SELECT 1 FROM bgtasks_worker
+        WHERE id = %(worker_id)s AND heartbeat_at > {dialect.now_sql("-%(dead_after)s")}
+    )"""
 
 
 @cache

@@ -22,6 +22,7 @@ from django_bgtasks.store import next_status, progress, transitions, waits
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, Verdict
 from django_bgtasks.store.blocking import admission, dependencies, limits, rechecks
 from django_bgtasks.store.calls import ON_END_KEY
+from django_bgtasks.store.claim import Offer
 from django_bgtasks.store.transitions import LockedTask
 
 logger = logging.getLogger(__name__)
@@ -57,18 +58,26 @@ class Report(NamedTuple):
     new_failures: list[Failure]
 
 
-def record(attempts: Sequence[Attempt], *, wait: bool = False, has_room: bool = False) -> Report:
+def record(
+    attempts: Sequence[Attempt],
+    *,
+    wait: bool = False,
+    has_room: bool = False,
+    offer: Offer | None = None,
+) -> Report:
     """Write each attempt's outcome. Unless told to `wait`, skip the rows that are locked.
 
     If this raises, call it again. An outcome that was stored after all is reported as written.
     With `has_room`, this process can begin as many tasks again at once, so others need no waking.
+    With an `offer`, the tasks that get their slots may be claimed for it too.
     """
     failures: dict[Attempt, Failure] = {}
     if wait:
         # Nothing was skipped. Reading the rows again could give the caller's old snapshot.
         return Report([], _write(attempts, failures, wait), list(failures.values()))
     try:
-        locked, lost = _locked_and_lost(_write(attempts, failures, wait, has_room), failures)
+        unwritten = _write(attempts, failures, wait, has_room, offer)
+        locked, lost = _locked_and_lost(unwritten, failures)
     except Exception:
         for attempt in attempts:
             _in_doubt[attempt] = failures.get(attempt) or _in_doubt.get(attempt)
@@ -86,6 +95,13 @@ def are_awaited(attempts: Sequence[Attempt]) -> bool:
     """Return whether other tasks are likely to wait for these to be recorded."""
     names = _limited_names | _parent_names
     return bool(names) and any(attempt.name in names for attempt in attempts)
+
+
+def may_hand_on(attempts: Sequence[Attempt]) -> bool:
+    """Return whether `record` is likely to have a use for an offer."""
+    if not (_limited_names and queue_dialect().has_batch_statements):
+        return False
+    return any(attempt.name in _limited_names for attempt in attempts)
 
 
 def check_writable() -> None:
@@ -155,6 +171,7 @@ def _write(
     failures: dict[Attempt, Failure],
     wait: bool,
     has_room: bool = False,
+    offer: Offer | None = None,
 ) -> list[Attempt]:
     """Write the outcomes, adding to `failures`. Return the attempts that were not written."""
     unwritten: list[Attempt] = []
@@ -169,7 +186,7 @@ def _write(
         fresh = [attempt for attempt in attempts if attempt not in again] if again else attempts
         left: list[Attempt] = []
         for names, succeed in (
-            (_limited_names, transitions.succeed_and_hand_on),
+            (_limited_names, partial(transitions.succeed_and_hand_on, offer=offer)),
             (_parent_names, transitions.succeed_and_free),
         ):
             if names and not wait:

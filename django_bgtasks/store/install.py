@@ -15,5 +15,7 @@ def install(using: str) -> None:
             postgres_dependants.routine(transitions.dependants_rules()),
             postgres_slots.routine(transitions.slot_rules()),
         ]
-        routines.install(db, [*claim.usual_routines(dialect), *finishes, inserts.procedure(dialect)])
+        routines.install(
+            db, [*claim.usual_routines(dialect), *finishes, inserts.procedure(dialect)]
+        )
         citus.install(db)

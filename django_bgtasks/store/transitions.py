@@ -28,7 +28,7 @@ from django_bgtasks.db.sql import among, by_id, execute, fetch, id_list, tasks_b
 from django_bgtasks.db.transactions import BATCH, for_update
 from django_bgtasks.models import Dependency, Task, TaskError
 from django_bgtasks.status import ENDED, DependencyState, Status, WaitingFor
-from django_bgtasks.store import enqueue, next_status
+from django_bgtasks.store import claim, enqueue, next_status
 from django_bgtasks.store.attempt import Problem
 from django_bgtasks.store.blocking import limits, rechecks, turns
 from django_bgtasks.store.calls import Call, EnqueueOptions, StoredOptions
@@ -133,7 +133,11 @@ def admit(ids: Collection[int], *, has_rate: bool) -> dict[int, str]:
 
 
 def _ready_sql() -> str:
-    return f"status = 'ready', waiting_for = NULL, run_after = {queue_dialect().now_sql()}"
+    return f"status = 'ready', {_unblocked_sql()}"
+
+
+def _unblocked_sql() -> str:
+    return f"waiting_for = NULL, run_after = {queue_dialect().now_sql()}"
 
 
 def end(tasks: Collection[LockedTask], status: Status, **changes: object) -> None:
@@ -179,25 +183,36 @@ def succeed_in_bulk(
 
 
 def succeed_and_hand_on(
-    tokens: Mapping[int, int], results: Mapping[int, str], *, own_queues: Collection[str]
+    tokens: Mapping[int, int],
+    results: Mapping[int, str],
+    *,
+    own_queues: Collection[str],
+    offer: claim.Offer | None,
 ) -> list[int]:
     """Like `succeed_in_bulk`, for limited tasks. Each gives its slot to the next of its key.
 
     It needs batch statements, and no transaction. Only this process is told of the tasks that
-    become ready in `own_queues`.
+    become ready in `own_queues`. With an `offer`, it claims those that are next in their queue.
     """
-    ids, topics = postgres_slots.finish(slot_rules(), tokens, results)
-    _wake(set(topics), own_queues)
-    return ids
+    successors = claim.Successors(offer)
+    finished = postgres_slots.finish(slot_rules(), tokens, results, successors.params)
+    successors.submit(finished.claimed)
+    topics = set(finished.ready_queues)
+    if finished.needs_housekeeping:
+        topics.add(notify.HOUSEKEEPING)
+    _wake(topics, own_queues)
+    return finished.ids
 
 
 def slot_rules() -> postgres_slots.Rules:
     return postgres_slots.Rules(
         succeeded=_success_sql(),
-        admitted=_ready_sql(),
+        unblocked=_unblocked_sql(),
         is_blocked=limits.IS_BLOCKED,
         has_slot=limits.HAS_SLOT,
-        may_inherit=f"claim_order > {turns.FAIR_BELOW}",
+        is_fair=f"(claim_order < {turns.FAIR_BELOW})",
+        has_no_rival=turns.no_rival_at_limit_sql(),
+        claim=claim.Successors.rules(queue_dialect()),
         now=queue_dialect().now_sql(),
     )
 

@@ -103,11 +103,25 @@ def move(ids: Collection[int]) -> None:
 
 def without_rivals(ids: Collection[int]) -> set[int]:
     """Return those of the fair tasks in whose line every fair task has the same key."""
-    keys = f"SELECT key_hash FROM {_turns_in_order()} WHERE line = own.line ORDER BY key_hash"
     sql = f"""
         SELECT id FROM (SELECT id, line FROM bgtasks_turn WHERE {has_id(ids)}) AS own
-        WHERE ({keys} LIMIT 1) = ({keys} DESC LIMIT 1)"""
+        WHERE {_has_one_key_sql()}"""
     return {pk for (pk,) in fetch(sql)} if ids else set()
+
+
+def no_rival_at_limit_sql() -> str:
+    """Return the condition that only a blocked fair task's own key waits at its limit."""
+    return f"""(
+        SELECT {_has_one_key_sql()} FROM bgtasks_turn AS own WHERE own.id = bgtasks_task.id
+    ) AND (
+        SELECT id FROM bgtasks_task AS keyless WHERE limit_key = bgtasks_task.limit_key
+        AND {limits.IS_BLOCKED} AND claim_order > {FAIR_BELOW} ORDER BY claim_order, id LIMIT 1
+    ) IS NULL"""
+
+
+def _has_one_key_sql() -> str:
+    keys = f"SELECT key_hash FROM {_turns_in_order()} WHERE line = own.line ORDER BY key_hash"
+    return f"({keys} LIMIT 1) = ({keys} DESC LIMIT 1)"
 
 
 def forget_empty_lines() -> None:

@@ -3,12 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from time import monotonic
 
 import msgspec
 
 from django_bgtasks.store import complete
 from django_bgtasks.store.attempt import Attempt, Problem
+from django_bgtasks.store.claim import Offer
 from django_bgtasks.store.stats import Tallies
 from django_bgtasks.worker import logs
 from django_bgtasks.worker.database import OUTAGES, DatabaseLoop
@@ -35,7 +37,8 @@ class Completer(DatabaseLoop):
     """Writes outcomes until each is stored. It connects before the first task is claimed.
 
     `on_recorded` gets each batch that was written. `on_change` is called when `can_record`
-    changes, and when a process that is ending has nothing left to write.
+    changes, and when a process that is ending has nothing left to write. `offer` is
+    `Dispatcher.offer`.
     """
 
     def __init__(
@@ -46,13 +49,14 @@ class Completer(DatabaseLoop):
         *,
         on_recorded: Callable[[list[Attempt]], None],
         on_change: Callable[[], None],
+        offer: Callable[[list[Attempt]], AbstractContextManager[Offer | None]],
     ) -> None:
         super().__init__()
         # Whether its latest step reached the database.
         self.can_record = False
         self.failing_since: float | None = None
         self._lifecycle, self._held, self._running_sync = lifecycle, held, running_sync
-        self._on_recorded, self._on_change = on_recorded, on_change
+        self._on_recorded, self._on_change, self._offer = on_recorded, on_change, offer
         self._stats = Tallies()
         self._write_every = _WRITE_EVERY if held.window.fixed is None else _WRITE_EVERY_IF_FIXED
         # Locked or refused, and to be tried again at `_retry_at`.
@@ -108,7 +112,8 @@ class Completer(DatabaseLoop):
                 part = parts[-1]
                 try:
                     unrecorded = [each for each in part if not each.is_recorded]
-                    report = complete.record(unrecorded, has_room=has_room)
+                    with self._offer(unrecorded) as offer:
+                        report = complete.record(unrecorded, has_room=has_room, offer=offer)
                 except Exception as error:
                     self.disconnect()
                     # This raises if the fault is the database's, not the rows'.

@@ -1,15 +1,17 @@
 """Finds the queues that have ready tasks, and claims from them while there is room."""
 
 import logging
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 
 from django_bgtasks.conf import settings
 from django_bgtasks.db import notify
 from django_bgtasks.scheduling.backoff import IdleSleep
-from django_bgtasks.store import claim, next_due, workers
-from django_bgtasks.store.attempt import Suspect
+from django_bgtasks.store import claim, complete, next_due, workers
+from django_bgtasks.store.attempt import Attempt, Suspect
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.database import DatabaseLoop
 from django_bgtasks.worker.engine.capacity import Pick, Take, Wait, plan_claim
@@ -23,6 +25,8 @@ from django_bgtasks.worker.engine.suspects import Suspects
 logger = logging.getLogger(__name__)
 
 _BURST_POLL = 0.01
+# With nothing running, a step that is under way is likely to find nothing, and is worth awaiting.
+_OFFER_PATIENCE = 0.005
 # A scan visits every queue. While there is work, it is followed by ten times as long without one.
 _SCAN_PAUSE_PER_QUEUE = 0.000_1
 
@@ -62,6 +66,8 @@ class Dispatcher(DatabaseLoop):
         self._idle = IdleSleep(settings.IDLE_SLEEP, settings.MAX_IDLE_SLEEP)
         self._scan_at = self._busy_scan_at = self._claimed_at = 0.0
         self._reconcile_at = monotonic() + settings.DEAD_AFTER
+        # Held for a step or an offer, so that neither overlooks a claim that the other is making.
+        self._claiming = threading.Lock()
 
     def hint(self, topic: str) -> None:
         """Note that a queue, or any queue, may have ready tasks."""
@@ -73,8 +79,26 @@ class Dispatcher(DatabaseLoop):
         if self._lacks_room or self._suspects.running_id is not None:
             self.wake()
 
+    @contextmanager
+    def offer(self, ended: list[Attempt]) -> Iterator[claim.Offer | None]:
+        """Let the completer claim the successors of `ended`, if they would overtake nothing."""
+        if not (complete.may_hand_on(ended) and self._reserve(ended)):
+            yield None
+            return
+        try:
+            queue_name = ended[0].claim.queue_name
+            yield claim.Offer(queue_name, self._lifecycle.worker_id, self._executor.submit)
+        except Exception:
+            # The claim may have committed, with only its reply lost.
+            self._reconcile_at = self._scan_at = 0
+            self.wake()
+            raise
+        finally:
+            self._claiming.release()
+
     def step(self) -> float:
-        seconds = super().step()
+        with self._claiming:
+            seconds = super().step()
         self.failing_since = None
         return seconds
 
@@ -106,6 +130,27 @@ class Dispatcher(DatabaseLoop):
         self.failing_since = self.failing_since or monotonic()
         super().on_error(error)
         self._reconcile_at = self._scan_at = 0
+
+    def _reserve(self, ended: list[Attempt]) -> bool:
+        """Take the lock on claiming, if there is room for successors and no other queue waits."""
+        if not self._claiming.acquire(timeout=0 if self._held.unfinished else _OFFER_PATIENCE):
+            return False
+        count, queue_name = len(ended), ended[0].claim.queue_name
+        is_reserved = False
+        try:
+            self._limits.check()
+            is_reserved = (
+                self._lifecycle.is_claiming
+                and self._suspect is None
+                and all(cursor.queue_name == queue_name for cursor in self._queues)
+                and set(self._hints.copy()) <= {queue_name}
+                and self._limits.allow(count) == count
+                and len(self._held.unfinished) + count <= self._config.threads
+            )
+        finally:
+            if not is_reserved:
+                self._claiming.release()
+        return is_reserved
 
     def _claim_next(self, cursor: QueueCursor) -> bool:
         """Plan one claim and make it. Return False if there is no room for one."""

@@ -62,6 +62,7 @@ class Engine:
             RunningSync(held, executor.running, self.timeouts.interrupt),
             on_recorded=self._on_recorded,
             on_change=self._on_completer_change,
+            offer=lambda attempts: self._dispatcher.offer(attempts),
         )
         dispatcher = Dispatcher(
             config,
