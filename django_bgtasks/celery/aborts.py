@@ -15,25 +15,40 @@ from kombu.serialization import prepare_accept_content
 from django_bgtasks import registry
 from django_bgtasks.celery import apps, attempts, chords, requests, tasks
 from django_bgtasks.celery.messages import NO_MESSAGE, Envelope
+from django_bgtasks.context import current_task
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Task
 from django_bgtasks.status import RETRYABLE, Status
 from django_bgtasks.store.calls import StoredOptions
 from django_bgtasks.store.celery import aborts, records
 from django_bgtasks.task.decorator import background_task
+from django_bgtasks.worker.database import OUTAGES
 
 logger = logging.getLogger(__name__)
 
 
-@background_task(name=aborts.REPORTER, retries=3, timeout=None, retry_on=Exception)
+@background_task(name=aborts.REPORTER, retries=10, backoff=5, timeout=None, retry_on=Exception)
 def report_aborted(task_ids: list[int]) -> None:
     """Run the error callbacks of Celery tasks that were lost, timed out or were cancelled."""
+    outage = None
     for row in Task.rows.filter(pk__in=task_ids, status__in=RETRYABLE).order_by("id"):
-        # One task's broken hook must neither repeat nor hold up the reports of the others.
+        # One task's trouble must neither repeat nor hold up the reports of the others.
         try:
-            _report(row)
-        except Exception:
-            logger.exception("Celery could not be told that %s has ended.", row)
+            current_task().step(str(row.pk), _report_or_log, row)
+        except Exception as error:
+            outage = error
+    if outage is not None:
+        raise outage
+
+
+def _report_or_log(row: Task) -> None:
+    """Raise only in an outage, after which a chord would wait for ever without another try."""
+    try:
+        _report(row)
+    except Exception as error:
+        if isinstance(error, OUTAGES) or apps.main().backend.exception_safe_to_retry(error):
+            raise
+        logger.exception("Celery could not be told that %s has ended.", row)
 
 
 def as_exception(row: Task) -> Exception:

@@ -95,6 +95,32 @@ def test_a_cancelled_part_fails_its_chord():
         result.get(follow_parents=False)
 
 
+def test_a_failed_chord_raises_the_error_of_its_part():
+    result = chord([add.s(1, 1), fail.s()], total.s()).delay()
+    run_tasks()
+
+    with pytest.raises(ValueError, match="no good"):
+        result.get()
+
+
+def test_an_outage_delays_the_news_of_one_cancelled_task_and_repeats_none(monkeypatch, ledger):
+    result = chord([add.s(1, 1)], total.s()).delay()
+    add.delay(2, 2)
+    outages, store = [OperationalError("down")], app.backend.store_result
+
+    def store_unless_down(*args, **kwargs):
+        if outages:
+            raise outages.pop()
+        return store(*args, **kwargs)
+
+    monkeypatch.setattr(app.backend, "store_result", store_unless_down)
+    Task.objects.all().cancel()
+    run_tasks(delayed=True)
+
+    assert isinstance(result.result, ChordError)
+    assert ledger.count("signal", name="task_revoked") == 2
+
+
 @pytest.mark.filterwarnings("ignore:Exception raised outside body")
 @pytest.mark.parametrize(
     ("part", "expected"),

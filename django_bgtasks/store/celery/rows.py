@@ -51,17 +51,17 @@ def latest(celery_ids: Collection[str]) -> dict[str, Row]:
 def rewrite(attempt: Attempt, call: Call) -> None:
     """Make a running task's next attempt that of `call`, if its claim still holds."""
     options = call.options
-    expires = options.expires
+    expires, columns = options.expires, inserts.template_of(options).all_columns
     changed = Task.rows.filter(pk=attempt.id, claim=attempt.claim.token).update(
         payload=call.payload,
         terms=options.stored.encode(),
         ref=options.ref,
         queue_name=options.queue_name,
         priority=options.priority,
-        claim_order=-options.priority,
+        claim_order=columns["claim_order"],
         expires_at=Now(expires) if isinstance(expires, float) else expires,
         limit_key=inserts.keys_of(call)["limit_key"],
-        never_prefetch=options.is_limited,
+        never_prefetch=options.rate is not None,
     )
     if changed and options.is_limited:
         limits.declare([call])
