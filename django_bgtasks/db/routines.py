@@ -27,6 +27,10 @@ _LIST = f"""
 # With only indexes to choose from, a plan that was made for an empty table suits a full one too.
 _SETTINGS = "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off"
 
+# A session's first call takes as long as some ten more save. A worker's private connection lasts
+# long enough. Any other has to show that it does, by running the statement this often.
+_WORTHWHILE_AFTER = 10
+
 # The functions that each of the driver's connections may call.
 _callable: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 
@@ -79,8 +83,18 @@ class Routine:
 
     def _is_callable(self) -> bool:
         db = queue_connection()
-        # Only a worker's own connections last long enough to repay a function's slow first call.
-        return postgres.is_tuned(db) and self.name in callable_on(db)
+        return (postgres.is_tuned(db) or self._is_frequent_on(db)) and self.name in callable_on(db)
+
+    def _is_frequent_on(self, db: BaseDatabaseWrapper) -> bool:
+        # Whoever counts or inspects queries must see the same ones each time.
+        if db.vendor != "postgresql" or db.connection is None or db.queries_logged:
+            return False
+        times = self._times_run[db.connection] = self._times_run.get(db.connection, 0) + 1
+        return times > _WORTHWHILE_AFTER
+
+    @cached_property
+    def _times_run(self) -> WeakKeyDictionary[object, int]:
+        return WeakKeyDictionary()
 
 
 def callable_on(db: BaseDatabaseWrapper) -> set[str]:
