@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -32,10 +32,16 @@ _LASTING = re.compile(
     |set_config\s*\((?!(?:(?!set_config).)*,\s*true\s*\))""",
     re.VERBOSE | re.DOTALL,
 )
+_LONGEST_REMEMBERED = 2000
 
 
 def may_change_session(sql: str) -> bool:
     """Return whether a statement may change its session for longer than a transaction."""
+    # The ORM sends the same few statements over and over.
+    return _remembered(sql) if len(sql) <= _LONGEST_REMEMBERED else _may_change_session(sql)
+
+
+def _may_change_session(sql: str) -> bool:
     sql = sql.lower()
     # Substring tests are far quicker than a pattern, and clear nearly all of the ORM's statements.
     is_suspect = ";" in sql or "@" in sql or "_lock" in sql or "set_config" in sql
@@ -44,6 +50,9 @@ def may_change_session(sql: str) -> bool:
         return False
     sql = _LITERALS_AND_COMMENTS.sub(" ", sql)
     return bool(_LASTING.search(sql)) or not all(map(_ORDINARY.match, sql.split(";")))
+
+
+_remembered = lru_cache(maxsize=128)(_may_change_session)
 
 
 class AttributeSnapshot:
