@@ -135,10 +135,15 @@ def write_held(
     for names in batches(obsolete):
         sql = f"DELETE FROM bgtasks_checkpoint WHERE task_id = %s AND name IN ({marks(names)})"
         execute(sql, [task.id, *names])
+    write_many([(task.id, entry) for entry in entries])
+
+
+def write_many(entries: Collection[tuple[int, Entry]]) -> None:
+    """Store each entry for the task with that id, which the caller has locked."""
     if entries:
-        row = f"({task.id:d}, %s, %s, %s, {queue_dialect().now_sql()})"
-        values = [value for entry in entries for value in entry]
-        _upsert(f"VALUES {', '.join([row] * len(entries))}", values)
+        now = queue_dialect().now_sql()
+        rows = ", ".join(f"({task_id:d}, %s, %s, %s, {now})" for task_id, _ in entries)
+        _upsert(f"VALUES {rows}", [value for _, entry in entries for value in entry])
 
 
 def _upsert(source: str, params: Parameters) -> int:

@@ -7,6 +7,7 @@ on a new message or a due wait. So each is either seen before the task is suspen
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -16,7 +17,9 @@ from django_bgtasks import codec
 from django_bgtasks.conf import settings
 from django_bgtasks.db import notify, queue_dialect
 from django_bgtasks.db.alias import queue_alias, queue_connection
+from django_bgtasks.db.dialect import Dialect, Parameters
 from django_bgtasks.db.fields import Now
+from django_bgtasks.db.routines import Routine
 from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, fetch_by_index, id_list
 from django_bgtasks.db.transactions import BATCH, for_update, transaction, transactional
 from django_bgtasks.models import ActionRecord, Task
@@ -30,6 +33,8 @@ from django_bgtasks.store.transitions import LockedTask
 NO_VALUE = ""
 # SQLite joins no more queries than this with UNION.
 _LONGEST_UNION = 500
+# Like any other step, a sleep that ends resets the task's retry and crash counts.
+_RESET = Setbacks()._asdict()
 
 
 class Request(NamedTuple):
@@ -93,15 +98,18 @@ def _end_sleeps(ids: list[int], by: str | None) -> int:
     tasks = [row for row in transitions.lock(ids, wait=True) if row.waiting_for == WaitingFor.SLEEP]
     if tasks:
         theirs = f"task_id IN ({id_list(task.id for task in tasks)})"
-        sleeps = fetch(f"SELECT id FROM bgtasks_wait WHERE {theirs} AND kind = 'sleep'")
-        _mark_over([wait_id for (wait_id,) in sleeps])
-        _wake(tasks)
+        sleeps = fetch(f"SELECT id, task_id FROM bgtasks_wait WHERE {theirs} AND kind = 'sleep'")
+        _end(dict(sleeps), tasks)
         action_records.add(tasks, ActionRecord.Action.WAKE, by)
     return len(tasks)
 
 
 def poll(attempt: Attempt, request: Request) -> str | int:
     """Store and return the checkpoint of a wait that has ended. Otherwise return the wait's id."""
+    # A sleep that has no checkpoint is nearly always a new one.
+    is_sleep = request.kind == WaitingFor.SLEEP and request.seconds != 0
+    if is_sleep and (wait_id := _begin(attempt, request)):
+        return wait_id
     sql = f"""
         SELECT (SELECT value FROM bgtasks_checkpoint WHERE task_id = %(task)s AND name = %(step)s),
             (SELECT 1 FROM bgtasks_message WHERE task_id = %(task)s AND name = %(name)s LIMIT 1),
@@ -116,27 +124,43 @@ def poll(attempt: Attempt, request: Request) -> str | int:
     if text is None and (is_over if wait_id else request.seconds == 0):
         checkpoints.write(attempt, [Entry(request.step, text := NO_VALUE)], (), Setbacks())
     if text is None:
-        return int(wait_id or _begin(attempt, request))
+        if wait_id := wait_id or _begin(attempt, request):
+            return int(wait_id)
+        raise checkpoints.claim_lost(attempt)
     delete_by_id("bgtasks_wait", [wait_id] if wait_id else [])
     return str(text)
 
 
-def _begin(attempt: Attempt, request: Request) -> int:
-    """Insert a wait, if the attempt's claim holds. Return its id."""
-    db, now_sql = queue_connection(), queue_dialect().now_sql
-    due_at = "NULL" if request.seconds is None else now_sql(f"{request.seconds:f}")
-    can_return = db.features.can_return_columns_from_insert
+def _begin(attempt: Attempt, request: Request) -> int | None:
+    """Insert a wait and return its id, unless it has begun before or the claim is lost."""
+    db = queue_connection()
+    params: Parameters = request._asdict() | {
+        "kind": request.kind.value,
+        "task": attempt.id,
+        "token": attempt.claim.token,
+    }
+    with db.cursor() as cursor:
+        cursor.execute(begin_routine(queue_dialect()).statement(), params)
+        can_return = db.features.can_return_columns_from_insert
+        rows = cursor.fetchall() if can_return else [(cursor.lastrowid,)] * cursor.rowcount
+    return int(rows[0][0]) if rows else None
+
+
+@lru_cache(maxsize=4)
+def begin_routine(dialect: Dialect) -> Routine:
+    can_return = queue_connection().features.can_return_columns_from_insert
     sql = f"""
         INSERT INTO bgtasks_wait (task_id, step, kind, name, due_at)
-        SELECT id, %s, %s, %s, {due_at} FROM bgtasks_task
-        WHERE id = {attempt.id:d} AND claim = {attempt.claim.token:d} {for_update()}
-        {"RETURNING id" if can_return else ""}"""
-    with db.cursor() as cursor:
-        cursor.execute(sql, [request.step, request.kind.value, request.name])
-        rows = cursor.fetchall() if can_return else [(cursor.lastrowid,)] * cursor.rowcount
-    if not rows:
-        raise checkpoints.claim_lost(attempt)
-    return int(rows[0][0])
+        SELECT id, %(step)s, %(kind)s, %(name)s, {dialect.now_sql("%(seconds)s")} FROM bgtasks_task
+        WHERE id = %(task)s AND claim = %(token)s
+            AND NOT EXISTS (SELECT 1 FROM bgtasks_wait WHERE task_id = %(task)s AND step = %(step)s)
+            AND NOT EXISTS (
+                SELECT 1 FROM bgtasks_checkpoint WHERE task_id = %(task)s AND name = %(step)s
+            )
+        {for_update()} {"RETURNING id" if can_return else ""}"""
+    texts = dict.fromkeys(["step", "kind", "name"], "text")
+    numbers = {"seconds": "float8", "task": "bigint", "token": "bigint"}
+    return Routine(sql, texts | numbers, ["bigint"])
 
 
 @transactional
@@ -156,18 +180,20 @@ def _take_message(attempt: Attempt, request: Request) -> str | None:
 def suspend(wait_ids: Mapping[LockedTask, int | None], **changes: object) -> None:
     """Suspend tasks whose attempts ended at these waits, unless a wait has ended meanwhile."""
     sql = f"""
-        SELECT id, kind FROM bgtasks_wait AS w
-        WHERE id IN ({id_list(filter(None, wait_ids.values()))}) AND NOT is_over
-            AND (kind = 'sleep' OR (
-                SELECT 1 FROM bgtasks_message WHERE task_id = w.task_id AND name = w.name LIMIT 1
-            ) IS NULL)"""
-    kinds = dict(fetch(sql))
+        SELECT id, kind, is_over OR due_at <= {queue_dialect().now_sql()} OR (kind = 'value' AND (
+            SELECT 1 FROM bgtasks_message WHERE task_id = w.task_id AND name = w.name LIMIT 1
+        ) IS NOT NULL)
+        FROM bgtasks_wait AS w WHERE id IN ({id_list(filter(None, wait_ids.values()))})"""
+    rows = fetch(sql)
+    kinds = {wait_id: kind for wait_id, kind, has_ended in rows if not has_ended}
+    slept = _store_sleeps([wait_id for wait_id, _, has_ended in rows if has_ended])
     groups = defaultdict(list)
     for task, wait_id in wait_ids.items():
-        groups[kinds.get(wait_id)].append(task)
-    for kind, tasks in groups.items():
+        groups[kinds.get(wait_id), wait_id in slept].append(task)
+    for (kind, has_slept), tasks in groups.items():
         if kind is None:
-            transitions.advance(tasks, is_due=True, has_parents=False, **changes)
+            counts = _RESET if has_slept else {}
+            transitions.advance(tasks, is_due=True, has_parents=False, **changes, **counts)
         else:
             transitions.suspend(tasks, WaitingFor(kind), **changes)
 
@@ -176,8 +202,7 @@ def suspend(wait_ids: Mapping[LockedTask, int | None], **changes: object) -> Non
 def end_due() -> int:
     """End a batch of the sleeps and waits whose time has come. Return how many."""
     waits, tasks = _lock_due("bgtasks_wait")
-    _mark_over([wait.id for wait in waits])
-    _wake(tasks)
+    _end({wait.id: wait.task_id for wait in waits}, tasks)
     return len(waits)
 
 
@@ -219,13 +244,33 @@ def _lock_due(table: str) -> tuple[list[_DueRow], list[LockedTask]]:
     return [], []
 
 
-def _mark_over(ids: Collection[int]) -> None:
-    if ids:
-        execute(
-            f"UPDATE bgtasks_wait SET is_over = true, due_at = NULL WHERE id IN ({id_list(ids)})"
-        )
+def _end(waits: Mapping[int, int], tasks: Collection[LockedTask]) -> None:
+    """End waits, and wake their tasks, which the caller has locked. `waits` has each one's task."""
+    # A task that is running has read its checkpoints already, and would not see a new one.
+    suspended = {task.id for task in tasks if task.waiting_for in SUSPENDED}
+    slept = _store_sleeps([wait_id for wait_id in waits if waits[wait_id] in suspended])
+    if others := id_list(waits.keys() - slept):
+        execute(f"UPDATE bgtasks_wait SET is_over = true, due_at = NULL WHERE id IN ({others})")
+    have_slept = {waits[wait_id] for wait_id in slept}
+    _wake([task for task in tasks if task.id in have_slept], **_RESET)
+    _wake([task for task in tasks if task.id not in have_slept])
 
 
-def _wake(tasks: Collection[LockedTask]) -> None:
+def _store_sleeps(ids: Collection[int]) -> set[int]:
+    """Turn the sleeps among these ended waits into checkpoints, and return their ids.
+
+    A wait for a value is left to its task, as a value may yet come before that runs.
+    """
+    if not ids:
+        return set()
+    rows = fetch(f"""
+        SELECT id, task_id, step FROM bgtasks_wait
+        WHERE id IN ({id_list(ids)}) AND kind = 'sleep'""")
+    checkpoints.write_many([(task_id, Entry(step, NO_VALUE)) for _, task_id, step in rows])
+    delete_by_id("bgtasks_wait", sleeps := {wait_id for wait_id, _, _ in rows})
+    return sleeps
+
+
+def _wake(tasks: Collection[LockedTask], **changes: object) -> None:
     if suspended := [task for task in tasks if task.waiting_for in SUSPENDED]:
-        transitions.advance(suspended, is_due=True, run_after=Now())
+        transitions.advance(suspended, is_due=True, has_parents=False, run_after=Now(), **changes)

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 
 import pytest
 import time_machine
@@ -153,6 +154,38 @@ def test_a_sleep_that_ends_while_the_attempt_is_ending_wakes_the_task(clock):
             run_tasks(queues="another")
 
     assert state(enqueue(body)) == "succeeded"
+
+
+@pytest.mark.parametrize("ends", ["later", "while the attempt is ending", "by wake"])
+def test_the_end_of_a_sleep_gives_a_task_its_retries_back(clock, ends):
+    def body():
+        if current_task().attempt == 1:
+            raise ValueError
+        try:
+            nap()
+        finally:
+            clock.shift(HOUR if ends == "while the attempt is ending" else 0)
+        if current_task().attempt == 3:
+            raise ValueError
+
+    task = enqueue(body, retries=1)
+    if ends == "by wake":
+        run_tasks()
+        clock.shift(HOUR / 2)
+        assert state(task) == "sleep"
+        task.wake()
+    run_tasks(delayed=True)
+
+    assert (fresh(task).status, task.attempts, Wait.objects.count()) == ("succeeded", 4, 0)
+
+
+def test_each_of_many_sleepers_wakes_at_its_own_time(clock):
+    tasks = [enqueue(partial(lambda n: current_task().sleep("nap", n), n)) for n in range(1, 31)]
+    run_tasks()
+
+    clock.shift(20)
+
+    assert [state(task) for task in tasks] == ["succeeded"] * 20 + ["sleep"] * 10
 
 
 def test_a_send_is_undone_with_its_transaction():
