@@ -142,8 +142,9 @@ class Postgres(Dialect):
             "tcp_keepalives_count": 2,
             "tcp_user_timeout": third * 3000,
         }
-        with db.cursor() as cursor:
-            execute_together(cursor, set_local(tuning))
+        if not _begin_with(db, statements := set_local(tuning)):
+            with db.cursor() as cursor:
+                execute_together(cursor, statements)
 
     def timeout_options(self, timeout: float) -> dict[str, int]:
         return super().timeout_options(timeout) | {
@@ -212,6 +213,23 @@ def execute_together(
     for statement in statements[:-1]:
         cursor.execute(statement)
     cursor.execute(statements[-1], params)
+
+
+def _begin_with(db: BaseDatabaseWrapper, statements: Sequence[str]) -> bool:
+    """If a new `atomic()` block has yet to send a plain BEGIN, send it with `statements`.
+
+    psycopg would give BEGIN a round trip of its own, so this uses its documented libpq wrapper.
+    """
+    connection, driver = db.connection, _driver(db)
+    modes = (connection.isolation_level, connection.read_only, connection.deferrable)
+    is_idle = connection.pgconn.transaction_status == driver.pq.TransactionStatus.IDLE
+    if connection.autocommit or not is_idle or modes != (None, None, None):
+        return False
+    with db.wrap_database_errors:
+        result = connection.pgconn.exec_("; ".join(["BEGIN", *statements]).encode())
+        if result.status != driver.pq.ExecStatus.COMMAND_OK:
+            raise driver.OperationalError(result.get_error_message())
+    return True
 
 
 def _driver(db: BaseDatabaseWrapper) -> ModuleType:

@@ -2,20 +2,29 @@
 
 from django.db import connections
 
-from django_bgtasks.db import citus, dialect_of, postgres_dependants, postgres_slots, routines
+from django_bgtasks.db import (
+    citus,
+    dialect_of,
+    postgres_dependants,
+    postgres_slots,
+    queue_dialect,
+    routines,
+)
 from django_bgtasks.db.alias import queue_alias
-from django_bgtasks.store import claim, inserts, transitions
+from django_bgtasks.store import claim, inserts, transitions, waits
 
 
 def install(using: str) -> None:
     """Create what is missing in the database `using`, if that is the queue's."""
     db = connections[using]
     if using == queue_alias() and (dialect := dialect_of(db)).has_batch_statements:
-        finishes = [
+        wanted: list[routines.Installable] = [
+            *claim.usual_routines(dialect),
+            inserts.procedure(dialect),
             postgres_dependants.routine(transitions.dependants_rules()),
             postgres_slots.routine(transitions.slot_rules()),
+            transitions.success_routine(queue_dialect()),
+            waits.begin_routine(dialect),
         ]
-        routines.install(
-            db, [*claim.usual_routines(dialect), *finishes, inserts.procedure(dialect)]
-        )
+        routines.install(db, wanted)
         citus.install(db)

@@ -6,7 +6,7 @@ Call these inside a transaction, with tasks that `lock` returned in it.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -22,8 +22,9 @@ from django_bgtasks.db import (
     queue_dialect,
 )
 from django_bgtasks.db.alias import queue_alias, queue_connection
-from django_bgtasks.db.dialect import BulkInsert
+from django_bgtasks.db.dialect import BulkInsert, Dialect
 from django_bgtasks.db.fields import InstantField, Now
+from django_bgtasks.db.routines import Routine
 from django_bgtasks.db.sql import among, by_id, execute, fetch, id_list, tasks_by
 from django_bgtasks.db.transactions import BATCH, for_update
 from django_bgtasks.models import Dependency, Task, TaskError
@@ -164,12 +165,10 @@ def succeed_in_bulk(
     Leave out tasks that have an `on_end`. With batch statements, this needs no transaction.
     """
     if wait and len(tokens) == 1:
-        # Each atomic task comes here, and this is the cheapest statement to plan.
+        # Each atomic task comes here.
         [(task_id, token)] = tokens.items()
-        sql = f"""
-            UPDATE bgtasks_task SET {_success_sql()}, encoded_result = %s
-            WHERE id = {task_id:d} AND claim = {token:d} AND {_NOTHING_FOLLOWS}"""
-        return [task_id] if execute(sql, [results.get(task_id)]) else []
+        params = {"id": task_id, "token": token, "result": results.get(task_id)}
+        return [task_id] if execute(success_routine(queue_dialect()).statement(), params) else []
     if queue_dialect().has_batch_statements:
         return postgres_batches.finish(_success_sql(), _NOTHING_FOLLOWS, tokens, results, wait=wait)
     rows = fetch(f"""
@@ -180,6 +179,16 @@ def succeed_in_bulk(
         result = by_id({task_id: results.get(task_id) for task_id in ids}, TextField())
         _mark_ended(ids, Status.SUCCEEDED, encoded_result=result)
     return ids
+
+
+@lru_cache(maxsize=4)
+def success_routine(dialect: Dialect) -> Routine:
+    """Return the statement that does `succeed_in_bulk` for one task, and waits for its lock."""
+    sql = f"""
+        UPDATE bgtasks_task SET {_success_sql()}, encoded_result = %(result)s
+        WHERE id = %(id)s AND claim = %(token)s AND {_NOTHING_FOLLOWS}
+        {"RETURNING id" if dialect.has_batch_statements else ""}"""
+    return Routine(sql, {"id": "bigint", "token": "bigint", "result": "text"}, ["bigint"])
 
 
 def succeed_and_hand_on(

@@ -8,7 +8,7 @@ from time import monotonic, sleep
 
 from django import db as django_db
 
-from django_bgtasks.db import dialect_of, errors
+from django_bgtasks.db import dialect_of, errors, routines
 from django_bgtasks.db.alias import queue_alias
 from django_bgtasks.db.dialect import network_timeout
 from django_bgtasks.db.primary import try_last_primary_first
@@ -164,6 +164,9 @@ class ReusedConnection:
         except django_db.DatabaseError as error:
             # A demoted server still answers pings, so only a new connection finds the primary.
             self.has_session_state |= errors.is_read_only(error)
+            # Only a new session looks again which routines there are.
+            is_refused = isinstance(error, django_db.ProgrammingError)
+            self.has_session_state |= is_refused and routines.PREFIX in str(sql)
             raise
         self._answered_at = monotonic()
         return result

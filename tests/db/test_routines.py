@@ -4,11 +4,16 @@ import pytest
 from django.core.management import call_command
 from django.db import connection, transaction
 
-from django_bgtasks import Worker, enqueue_many
+from django_bgtasks import Worker, current_task, enqueue_many
 from django_bgtasks.db import postgres
+from django_bgtasks.models import Task
 from django_bgtasks.store import claim
+from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_worker
+from tests.bodies import atomic, enqueue, fresh
+from tests.testapp.models import Note
 from tests.testapp.tasks.basics import echo
+from tests.testapp.tasks.surroundings import atomic_echo
 from tests.worker.watching import ended
 
 pytestmark = [pytest.mark.only_on("postgres"), pytest.mark.django_db(transaction=True)]
@@ -46,6 +51,32 @@ def test_a_worker_outlasts_the_loss_of_its_functions_and_migrate_restores_them()
         call_command("migrate", verbosity=0)
 
     assert functions() == installed
+
+
+def test_a_thread_that_runs_atomic_tasks_outlasts_the_loss_of_its_functions():
+    try:
+        with Worker(threads=1):
+            assert [atomic_echo.enqueue(n).join(60).result for n in range(15)] == [*range(15)]
+            query(f"DROP ROUTINE {', '.join(functions())}")
+            ended(atomic_echo.enqueue(0))
+            assert atomic_echo.enqueue(7).join(60).result == 7
+    finally:
+        call_command("migrate", verbosity=0)
+
+
+def test_a_lost_claim_undoes_an_atomic_task_that_ends_through_a_function():
+    def lose_the_claim():
+        if current_task().attempt == 1:
+            Note.objects.create(text="undone")
+            Task.objects.filter(pk=current_task().id).update(claim=0)
+
+    enqueue_many(atomic_echo.prepare(n) for n in range(15))
+    run_tasks(raise_failures=True)
+    task = enqueue(lose_the_claim, atomic)
+
+    run_tasks()
+
+    assert (fresh(task).status, task.attempts, Note.objects.count()) == ("succeeded", 2, 0)
 
 
 def test_removing_the_app_removes_its_functions():

@@ -183,6 +183,23 @@ def test_a_commit_whose_reply_is_lost_is_announced_as_a_success(start_worker, le
     assert complaints(worker) == []
 
 
+@pytest.mark.only_on("postgres")
+def test_a_transaction_that_cannot_begin_costs_no_attempt(start_worker, ledger, proxy):
+    lost = []
+
+    def lose_the_first_begin(link, data):
+        if b"tcp_keepalives" in data and not lost:
+            lost.append(data)
+            link.cut()
+
+    proxy.on_request = lose_the_first_begin
+    task = pay.enqueue()
+    start_worker(database={"PORT": proxy.port})
+
+    assert (ended(task).status, task.attempts, notes()) == ("succeeded", 1, ["paid"])
+    assert len(lost) == 1
+
+
 @on_servers
 def test_a_commit_that_never_arrives_is_not_announced_as_a_success(start_worker, ledger, proxy):
     def lose_the_first_commit(link, data):
