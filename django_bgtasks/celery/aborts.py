@@ -14,7 +14,7 @@ from kombu.serialization import prepare_accept_content
 
 from django_bgtasks import registry
 from django_bgtasks.celery import apps, attempts, chords, requests, tasks
-from django_bgtasks.celery.messages import NO_MESSAGE, Envelope
+from django_bgtasks.celery.messages import Envelope
 from django_bgtasks.context import current_task
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.models import Task
@@ -86,17 +86,17 @@ def _report(row: Task) -> None:
     definition = registry.by_name.get(row.name)
     task = definition.celery_task if isinstance(definition, tasks.CeleryDefinition) else None
     app = apps.main() if task is None else task.app
-    envelope = Envelope.decode(StoredOptions.decode(row.terms).message or NO_MESSAGE)
+    envelope = Envelope.of(StoredOptions.decode(row.terms))
     request = {"id": f"bgtasks-{row.pk}", "task": row.name, "args": (), "kwargs": {}}
     request |= {**envelope.as_request(), "hostname": attempts.HOSTNAME}
     with suppress(KombuError, Undecodable):
         request |= envelope.open(row.payload, prepare_accept_content(app.conf.accept_content))
     context, error = Context(request), as_exception(row)
     if task is None:
-        mark = app.backend.mark_as_failure
         if row.status == Status.CANCELLED:
-            mark, error = app.backend.mark_as_revoked, error.args[0]
-        mark(context.id, error, request=context)
+            app.backend.mark_as_revoked(context.id, _why_revoked(row), request=context)
+        else:
+            app.backend.mark_as_failure(context.id, error, request=context)
     elif row.status == Status.CANCELLED:
         [reason] = error.args
         # From here on its row says so, and someone may retry that.

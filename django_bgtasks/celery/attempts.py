@@ -26,7 +26,7 @@ from django_bgtasks.exceptions import Fail, Retry, Snooze, TaskCancelled
 from django_bgtasks.models import Task
 from django_bgtasks.store import actions
 from django_bgtasks.store.attempt import Attempt, Problem, current_attempt
-from django_bgtasks.store.calls import Call, StoredOptions
+from django_bgtasks.store.calls import Call
 from django_bgtasks.store.celery import records, rows
 from django_bgtasks.task.definition import Definition
 
@@ -150,10 +150,9 @@ class Caller:
     def call(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if (attempt := current_attempt.get()) is None:
             raise RuntimeError(f"Only a worker runs this. Call {self._task.name} itself instead.")
-        stored = attempt.stored
-        envelope = Envelope.decode(stored.message or messages.NO_MESSAGE)
+        envelope = Envelope.of(attempt.stored)
         if envelope.is_blind:
-            self._apply_own_options(attempt, stored, envelope)
+            self._apply_own_options(attempt, envelope)
         request = self._open(attempt, envelope)
         run = attempt.announcer = Run(request, has_own_row=bool(envelope.headers))
         _revocations.check(attempt, run.celery_id)
@@ -206,16 +205,16 @@ class Caller:
         request["delivery_info"]["redelivered"] = attempt.number > attempt.failures + 1
         return request
 
-    def _apply_own_options(
-        self, attempt: Attempt, stored: StoredOptions, envelope: Envelope
-    ) -> None:
+    def _apply_own_options(self, attempt: Attempt, envelope: Envelope) -> None:
         """Give the row the `acks_late` and the `rate_limit` that its sender could not know of."""
         definition, task = self._definition, self._task
         if not (task.acks_late or definition.is_rated):
             return
         row = Task.rows.get(pk=attempt.id)
         envelope.is_blind = False
-        stored = replace(stored, fail_on_crash=not task.acks_late, message=envelope.encode())
+        stored = replace(
+            attempt.stored, fail_on_crash=not task.acks_late, message=envelope.encode()
+        )
         options = definition.enqueue_options(
             {"queue_name": row.queue_name, "priority": row.priority, "expires": row.expires_at}
         )

@@ -132,7 +132,7 @@ def _scheduled(nodes: Nodes) -> dict[str, object]:
 
 
 def _describe(task: Task, node: str, pid: int | None = None) -> dict[str, object]:
-    request = Envelope.decode(StoredOptions.decode(task.terms).message or "{}").as_request()
+    request = Envelope.of(StoredOptions.decode(task.terms)).as_request()
     is_plain = not codec.needs_database(task.payload)
     args, kwargs = codec.decode_call(task.payload) if is_plain else ([], {})
     started_at = task.started_at if task.status == Status.RUNNING else None

@@ -19,6 +19,7 @@ from kombu.utils import json
 from django_bgtasks import codec
 from django_bgtasks.codec.plain import dump_if_plain
 from django_bgtasks.exceptions import Undecodable
+from django_bgtasks.store.calls import StoredOptions
 
 # The envelope of a call that did not come through Celery.
 NO_MESSAGE = "{}"
@@ -61,7 +62,8 @@ class Envelope(msgspec.Struct):
     is_blind: bool = False
 
     @classmethod
-    def decode(cls, text: str) -> "Envelope":
+    def of(cls, stored: StoredOptions) -> "Envelope":
+        text = stored.message or NO_MESSAGE
         # kombu's decoder is slower, and is needed only for its own tags and for odd numbers.
         if "__type__" not in text:
             with suppress(msgspec.DecodeError):

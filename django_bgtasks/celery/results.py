@@ -22,7 +22,7 @@ from kombu.utils.encoding import ensure_bytes
 
 from django_bgtasks.celery import aborts, attempts, chords
 from django_bgtasks.celery.blocking import off_event_loop
-from django_bgtasks.celery.messages import NO_MESSAGE, Envelope
+from django_bgtasks.celery.messages import Envelope
 from django_bgtasks.codec.plain import dump_if_plain
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.sql import batches
@@ -124,7 +124,7 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
             return None
         if self.expires and time.time() - finished_at.timestamp() > self.expires:
             return None
-        envelope = Envelope.decode(StoredOptions.decode(row.terms).message or NO_MESSAGE)
+        envelope = Envelope.of(StoredOptions.decode(row.terms))
         request, traceback = envelope.as_request(), None
         if row.status == Status.SUCCEEDED:
             state, result = states.SUCCESS, self._result_in(row)

@@ -102,9 +102,6 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     def _delete(self, queue: str, *args: object, **kwargs: object) -> None:
         _replies.pop(queue, None)
 
-    def _size(self, queue: str) -> int:
-        return 0
-
     def queue_declare(self, queue: str | None = None, passive: bool = False, **kwargs: Any) -> Any:
         """Declare a queue. A passive call is how a monitor asks for its length."""
         declared = super().queue_declare(queue, passive, **kwargs)
