@@ -5,7 +5,7 @@ or ends, so a call that is merged always has a run after it.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
 from itertools import chain, product
@@ -26,6 +26,7 @@ from django_bgtasks.db.sql import (
     delete_by_id,
     execute,
     fetch,
+    has_id,
     marks,
     tasks_by,
 )
@@ -104,9 +105,7 @@ def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[s
         by_key[call.unique_key] = earlier.followed_by(equal) if earlier else equal
 
     id_of_key: dict[str | None, int] = {}
-    # Two callers that locked the same keys in opposite orders would deadlock.
-    in_order = (by_key[key].call for key in sorted(by_key, key=str))
-    for chunk in chain.from_iterable(map(batches, inserts.Chunks(in_order))):
+    for chunk in _chunks(_in_safe_order([equal.call for equal in by_key.values()], now)):
         changes_by_id, put_back = {}, []
         for holder in _open_holders(chunk, now, topics):
             equal = by_key[holder["unique_key"]]
@@ -121,6 +120,35 @@ def insert_or_find(calls: list[Call], now: datetime, topics: set[str]) -> dict[s
         turns.leave([task_id for task_id, _, _ in put_back])
         limits.request_admission({key: name for _, key, name in put_back if key})
     return id_of_key
+
+
+def _in_safe_order(calls: list[Call], now: datetime) -> list[Call]:
+    """Return the calls in an order in which inserting them cannot deadlock with another caller.
+
+    That is the order of their keys, unless those are locked already.
+    """
+    if not queue_connection().features.has_select_for_update:
+        return calls
+    by_key = sorted(calls, key=lambda call: str(call.unique_key))
+    must_keep_order = any(call.options.is_fair or call.options.is_limited for call in calls)
+    # On MySQL, inserting a key for the second time would lock its neighbours, in no fixed order.
+    if not must_keep_order or by_key == calls or queue_dialect().locks_index_entries:
+        return by_key
+    _lock_keys(by_key, now)
+    return calls
+
+
+def _lock_keys(calls: list[Call], now: datetime) -> None:
+    """Lock keys until the commit, even those that no task has, by inserting and deleting rows."""
+    # This payload tells the new rows from the holders, whose ids are returned too.
+    marker = token_hex(8)
+    for chunk in _chunks([Call(call.options, marker, call.unique_key) for call in calls]):
+        ids = inserts.insert_chunk(chunk, now, set(), skips_duplicates=True)
+        execute(f"DELETE FROM bgtasks_task WHERE {has_id(ids)} AND payload = %s", [marker])
+
+
+def _chunks(calls: list[Call]) -> Iterator[list[Call]]:
+    return chain.from_iterable(map(batches, inserts.Chunks(calls)))
 
 
 def with_locked_keys(ids: list[int]) -> set[int]:

@@ -243,3 +243,27 @@ def test_a_key_that_names_no_parameter_is_refused_at_import():
 
     with pytest.raises(InvalidOption, match="fair_key"):
         background_task(call, fair_key="{customer_id}")
+
+
+@pytest.mark.only_on("postgres", "sqlite")
+@pytest.mark.parametrize("task", [serve, fair.serve_alone.using(fair_key=False)], ids=repr)
+def test_unique_calls_of_one_batch_keep_their_order(ledger, task):
+    task = task.using(unique=True)
+    waiting = task.enqueue("a", 0)
+    ids = enqueue(task, "a" * 10)
+    run_tasks()
+    assert ids[0] == waiting.pk
+    assert [entry.label for entry in ledger.entries()] == list(range(10))
+
+
+@pytest.mark.only_on("postgres")
+def test_batches_of_unique_calls_in_opposite_orders_meet_no_deadlock():
+    calls = [serve.using(unique=True).prepare("a", label) for label in range(600)]
+
+    def enqueue_all(number, line_up):
+        line_up()
+        return sorted(enqueue_many(calls[::-1] if number % 2 else calls))
+
+    results = race(4, enqueue_all)
+    assert results == [sorted(Task.objects.values_list("pk", flat=True))] * 4
+    assert Turn.objects.count() == 600
