@@ -161,6 +161,7 @@ class SharedOptions(TypedDict, total=False):
         str | Literal[False] | None,
         CallOption(
             validators.optional(validators.text(1000)),
+            stored=True,  # As for `limit_key`.
             can_be_off=True,
             format=Format.STRING,
             help='Take turns by this template, such as "{customer_id}".',

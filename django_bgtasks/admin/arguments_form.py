@@ -17,7 +17,7 @@ from django_bgtasks.codec.tags import TAG
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import arguments, masking
-from django_bgtasks.store.blocking import limits
+from django_bgtasks.store.blocking import limits, turns
 from django_bgtasks.store.calls import StoredOptions
 
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -125,7 +125,7 @@ class ArgumentsForm(forms.Form):
             )
 
     def clean(self) -> dict[str, str | None]:
-        """Return the new `payload`, and the `limit_key` that the new arguments give."""
+        """Return the new `payload`, and the keys that the new arguments give."""
         if self.errors:
             return {}
         args = [self.cleaned_data[f"arg-{index}"] for index in range(self.arg_count)]
@@ -141,25 +141,30 @@ class ArgumentsForm(forms.Form):
             payload = codec.encode_call(args, kwargs)
             if payload == self._original_payload:
                 payload = self.task.payload
-            return {"payload": payload, "limit_key": self._check_call(payload)}
+            return {"payload": payload, **self._check_call(payload)}
         except (TypeError, ValueError) as error:
             raise forms.ValidationError(str(error)) from None
 
-    def _check_call(self, payload: str) -> str | None:
-        """Check the call as `enqueue` would, and return its limit key."""
+    def _check_call(self, payload: str) -> dict[str, str | None]:
+        """Check the call as `enqueue` would, and return its keys."""
+        keys = {"limit_key": self.task.limit_key, "fair_key": self.task.fair_key}
         if self.definition is None:
-            return self.task.limit_key
+            return keys
         # This also refuses a model instance whose row is gone.
         args, kwargs = codec.decode_call(payload)
         # A task that is retried has no unique key.
         function = self.definition.task.using(unique=False)
-        if (template := StoredOptions.decode(self.task.terms).limit_key) is not None:
-            try:
-                function = function.using(limit_key=template)
-            except InvalidOption:
-                # The code has since dropped the limit, or a parameter that the template names.
-                function = function.using(limit_key=False)
+        stored = StoredOptions.decode(self.task.terms)
+        for option in keys:
+            if (template := getattr(stored, option)) is not None:
+                try:
+                    function = function.using(**{option: template})
+                except InvalidOption:
+                    # The code has since dropped the limit, or a parameter that the template names.
+                    function = function.using(**{option: False})
         call = function.prepare(*args, **kwargs)
         if self.task.limit_key and call.limit_key:
-            return limits.key_of(call)
-        return self.task.limit_key
+            keys["limit_key"] = limits.key_of(call)
+        if self.task.fair_key is not None and call.options.is_fair:
+            keys["fair_key"] = turns.key_of(call)
+        return keys

@@ -18,7 +18,7 @@ from django_bgtasks.db.sql import among, batches, delete_where_in
 from django_bgtasks.db.transactions import locking, transactional
 from django_bgtasks.models import ActionRecord, Checkpoint, Progress, Task, Wait
 from django_bgtasks.status import CANCELLABLE, DELETABLE, RETRYABLE, SUSPENDED, Status, status_in
-from django_bgtasks.store import action_records, prune, transitions
+from django_bgtasks.store import action_records, prune, queues, transitions
 from django_bgtasks.store.blocking import dependencies, limits, turns
 from django_bgtasks.store.transitions import LockedTask
 
@@ -107,13 +107,13 @@ def delete(tasks: QuerySet[Task], on_batch: OnBatch | None = None) -> int:
 
 
 @transactional
-def retry_with(task_id: int, payload: str, limit_key: str | None) -> bool:
-    """Give a failed or cancelled task other arguments, with their limit key, and retry it."""
+def retry_with(task_id: int, payload: str, limit_key: str | None, fair_key: str | None) -> bool:
+    """Give a failed or cancelled task other arguments, with their keys, and retry it."""
     rows = [row for row in transitions.lock([task_id], wait=True) if row.status in RETRYABLE]
     rows = [row._replace(limit_key=limit_key) for row in rows]
     if rows:
         update(Task.rows.filter(pk=task_id), {"payload": payload})
-    return bool(_retry(rows, limit_key=limit_key))
+    return bool(_retry(rows, limit_key=limit_key, fair_key=fair_key))
 
 
 def edit(task_id: int, changes: Mapping[str, object]) -> None:
@@ -182,14 +182,19 @@ def _forget_work(rows: list[LockedTask]) -> None:
 @transactional
 def _change_line(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
     """Update tasks that get another queue or priority, and so wait in another line."""
+    admitted_ids = []
     if "queue_name" in changes:
         # Admission has skipped those in a paused queue, and would not come back for them.
         limits.request_for_blocked(pk__in=tasks.values("pk"))
+        admitted = tasks.filter(status=Status.READY, limit_key__isnull=False)
+        admitted_ids = list(admitted.values_list("pk", flat=True))
     fair = tasks.filter(fair_key__isnull=False, finished_at=None)
     fair_ids = list(fair.values_list("pk", flat=True))
     count = QuerySet.update(tasks, **changes)
     for batch in batches(fair_ids):
         turns.move(batch)
+    for batch in batches(admitted_ids):
+        queues.free_slots(batch)
     return count
 
 

@@ -23,15 +23,16 @@ def _pause(name: str) -> bool:
     changed = Queue.objects.filter(name=name, paused=False).update(paused=True)
     admitted = Task.rows.filter(queue_name=name, status=Status.READY, limit_key__isnull=False)
     for ids in batches(admitted.values_list("pk", flat=True)):
-        _free_slots(ids)
+        free_slots(ids)
     return bool(changed)
 
 
 @transactional
-def _free_slots(ids: list[int]) -> None:
-    """Block admitted tasks again, so that tasks of other queues can have their slots."""
+def free_slots(ids: list[int]) -> None:
+    """Block admitted tasks again if their queue is paused, so that others can have their slots."""
+    paused = set(Queue.objects.filter(paused=True).values_list("name", flat=True))
     ready = [task for task in transitions.lock(ids) if task.status == Status.READY]
-    transitions.advance(ready, is_due=True)
+    transitions.advance([task for task in ready if task.queue_name in paused], is_due=True)
 
 
 @transactional

@@ -32,3 +32,12 @@ def test_a_template_that_the_code_no_longer_takes_leaves_the_key_as_it_was(opera
     task = correct(operator, before, account="2")
 
     assert (task.args, task.limit_key) == ((2, "t"), before.limit_key)
+
+
+@pytest.mark.parametrize("template", ["shared", "region of {account}", False])
+def test_a_corrected_task_takes_turns_under_its_new_key(operator, template):
+    function = sync_account.using(fair_key=template)
+
+    task = correct(operator, function.enqueue(1, "t"), account="2")
+
+    assert task.fair_key == function.enqueue(2, "t").fair_key

@@ -139,3 +139,11 @@ def test_a_slot_that_is_freed_during_an_enqueue_is_not_lost():
         assert succeed() == []
         assert admitted() == []
     assert admitted() == [task]
+
+
+def test_a_task_that_is_moved_to_a_paused_queue_gives_up_its_slot():
+    first, second = serial.enqueue("key"), serial.enqueue("key")
+    pause_queue("paused")
+    assert admitted() == [first]
+    Task.objects.filter(pk=first.pk).update(queue_name="paused")
+    assert admitted() == [second]
