@@ -23,7 +23,9 @@ from django_bgtasks.status import Status, WaitingFor
 from django_bgtasks.store.attempt import storable
 from django_bgtasks.store.calls import Call, EnqueueOptions
 
-IS_BLOCKED = "status = 'waiting' AND waiting_for = 'limit' AND finished_at IS NULL"
+# The subquery keeps PostgreSQL from the index of all waiting tasks, which it would read in full for
+# each key whenever its statistics are older than those tasks.
+IS_BLOCKED = "status = (SELECT 'waiting') AND waiting_for = 'limit' AND finished_at IS NULL"
 # No other status sorts between these. Given IN, PostgreSQL may read all of a key's blocked tasks.
 HAS_SLOT = "status BETWEEN 'ready' AND 'running' AND finished_at IS NULL"
 

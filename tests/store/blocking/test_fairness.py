@@ -3,13 +3,13 @@ from collections import Counter
 from signal import SIGKILL
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 
 from django_bgtasks import background_task, enqueue_many, pause_queue, resume_queue
 from django_bgtasks.exceptions import InvalidOption
 from django_bgtasks.models import LastTurn, Task, Turn
 from django_bgtasks.store import claim
-from django_bgtasks.store.blocking import turns
+from django_bgtasks.store.blocking import admission, turns
 from django_bgtasks.testing import run_tasks
 from tests.callers import race, uncommitted
 from tests.testapp.tasks import fair
@@ -267,3 +267,18 @@ def test_batches_of_unique_calls_in_opposite_orders_meet_no_deadlock():
     results = race(4, enqueue_all)
     assert results == [sorted(Task.objects.values_list("pk", flat=True))] * 4
     assert Turn.objects.count() == 600
+
+
+@pytest.mark.only_on("postgres")
+def test_admitting_many_keys_reads_few_rows_of_each_despite_stale_statistics():
+    read = "SELECT idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'bgtasks_task'"
+    enqueue(keyless, "a" * 2000)
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE bgtasks_task")
+        enqueue(fair.serve_each_alone, range(300))
+        with transaction.atomic():
+            cursor.execute(read)
+            [before] = cursor.fetchone()
+            assert admission.admit() == 300
+            cursor.execute(read)
+            assert cursor.fetchone()[0] - before < 30 * 300
