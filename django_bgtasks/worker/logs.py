@@ -13,7 +13,7 @@ from django.dispatch import receiver
 
 from django_bgtasks import tracing
 from django_bgtasks.db.travel import real_monotonic
-from django_bgtasks.store.attempt import current_attempt
+from django_bgtasks.store.attempt import Problem, current_attempt
 
 if TYPE_CHECKING:
     from django_bgtasks.store.complete import Failure
@@ -114,20 +114,40 @@ def _labels(name: str, task_id: int, attempt: int) -> dict[str, object]:
     return {"bgtask_name": name, "bgtask_id": task_id, "bgtask_attempt": attempt}
 
 
+def log_failure(
+    level: int,
+    name: str,
+    task_id: int,
+    attempt: int,
+    problem: Problem,
+    *,
+    error: BaseException | None = None,
+    traceback: str = "",
+    retry_delay: float | None = None,
+) -> None:
+    """Log a failed attempt, with its `error`, or else the text of a `traceback`."""
+    note = repeats.note_for(level, name, problem.type)
+    if note is None or not logger.isEnabledFor(level):
+        return
+    if retry_delay is not None:
+        note = f", and runs again in {retry_delay:.3g} s{note}"
+    message = "%s #%d failed on attempt %d%s: %s: %s"
+    values = name, task_id, attempt, note, problem.type, problem.message
+    exc_info = (type(error), error, error.__traceback__) if error is not None else None
+    path, line, function, _ = logger.findCaller()
+    record = logger.makeRecord(logger.name, level, path, line, message, values, exc_info, function)
+    vars(record).update(_labels(name, task_id, attempt), bgtask_error=problem.type)
+    # Formatters show this text as they would an exception's traceback.
+    record.exc_text = traceback.rstrip() or None
+    logger.handle(record)
+
+
 def report_failures(failures: "Iterable[Failure]", tallies: "Tallies") -> None:
     """Log and count the final failures that the runner did not see, such as crashes."""
     for row, problem in failures:
-        note = repeats.note_for(logging.ERROR, row.name, problem.type)
-        if note is not None and logger.isEnabledFor(logging.ERROR):
-            message = "%s #%d failed on attempt %d%s: %s: %s"
-            values = row.name, row.id, row.attempts, note, problem.type, problem.message
-            record = logger.makeRecord(
-                logger.name, logging.ERROR, __file__, 0, message, values, None
-            )
-            vars(record).update(_labels(row.name, row.id, row.attempts), bgtask_error=problem.type)
-            # There is no exception, but formatters show this text as they would its traceback.
-            record.exc_text = problem.traceback.rstrip() or None
-            logger.handle(record)
+        log_failure(
+            logging.ERROR, row.name, row.id, row.attempts, problem, traceback=problem.traceback
+        )
         if sentry := tracing.active_sentry():
             sentry.report_problem(row.name, row.id, row.attempts, problem)
         tallies.count_failures([row])

@@ -3,6 +3,7 @@
 The receivers are the project's code, which the supervisor never runs. It starts a child for this.
 """
 
+import logging
 from collections.abc import Iterable
 from contextvars import copy_context
 
@@ -10,10 +11,10 @@ from django_bgtasks import registry, signals
 from django_bgtasks.context import context_of
 from django_bgtasks.exceptions import TaskTimeout
 from django_bgtasks.models import Task
-from django_bgtasks.store.attempt import Attempt, Claim, current_attempt
+from django_bgtasks.store.attempt import Attempt, Claim, Problem, current_attempt
 from django_bgtasks.worker.engine.lifecycle import worker_signals
 from django_bgtasks.worker.engine.shared_state import Deadline
-from django_bgtasks.worker.logs import logger
+from django_bgtasks.worker.logs import log_failure
 
 
 @worker_signals()
@@ -28,8 +29,10 @@ def _announce(attempt: Attempt, deadline: Deadline) -> None:
     sender, task = attempt.definition.task, context_of(attempt)
     error, delay = TaskTimeout(deadline.message), deadline.retry_delay
     if deadline.will_retry:
-        message = "%s #%d failed on attempt %d, and runs again in %.3g s: TaskTimeout: %s"
-        logger.warning(message, attempt.name, attempt.id, attempt.number, delay, error)
+        problem = Problem("TaskTimeout", deadline.message)
+        log_failure(
+            logging.WARNING, attempt.name, attempt.id, attempt.number, problem, retry_delay=delay
+        )
         signals.task_retrying.send_robust(sender, task=task, error=error, delay=delay)
     else:
         # The supervisor logs a final failure, once it is stored.

@@ -1,5 +1,6 @@
 """A task that blocks, and receivers that report to the ledger in a worker that is `HEARING`."""
 
+import logging
 import os
 import time
 
@@ -32,6 +33,13 @@ def hear(signal, sender, task=None, error=None, delay=None, **kwargs):
     record(name, sender=sender.__name__, error=repr(error), delay=delay, **details)
 
 
+def note_labels(line):
+    if "runs again" in line.getMessage():
+        record("retry logged", **{key: vars(line).get(f"bgtask_{key}") for key in ("id", "error")})
+    return True
+
+
 if "HEAR_SIGNALS" in os.environ:
+    logging.getLogger("django_bgtasks.tasks").addFilter(note_labels)
     for name in NAMES:
         getattr(signals, name).connect(hear)

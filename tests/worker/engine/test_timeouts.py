@@ -66,6 +66,8 @@ def assert_announced_once(task, worker, ledger):
         assert heard.error.startswith("TaskTimeout('The attempt took longer")
         assert worker.log.count(f"#{task.pk} failed on attempt {attempt}") == 1
     assert retrying.delay == 0
+    [logged] = ledger.entries("retry logged")
+    assert (logged.id, logged.error) == (task.pk, "TaskTimeout")
 
 
 @once
