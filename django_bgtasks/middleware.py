@@ -95,19 +95,24 @@ def capture() -> str | None:
     return codec.encode(captured) if captured else None
 
 
+def decode_captured(captured: str | None, *, fetch: bool = True) -> dict[str, Any]:
+    """Return the values in a task's stored text, by the path of the class that captured each."""
+    values: dict[str, Any] = codec.decode(captured, fetch=fetch) if captured else {}
+    return values
+
+
 def separating(captured: str | None) -> dict[str, object]:
     """Return the captured values that keep equal `unique` calls apart."""
-    values = codec.decode(captured, fetch=False) if captured else {}
     return {
         path: value
-        for path, value in values.items()
+        for path, value in decode_captured(captured, fetch=False).items()
         if getattr(installed()[path], "separates_unique", True)
     }
 
 
 def enter_all(stack: ExitStack, task: object, captured: str | None) -> None:
     """Enter each class's wrapper, the first outermost."""
-    values = codec.decode(captured) if captured else {}
+    values = decode_captured(captured)
     for path, each in installed().items():
         if hasattr(each, "wrap"):
             _enter(stack, each.wrap(task, values.get(path)))
@@ -116,9 +121,9 @@ def enter_all(stack: ExitStack, task: object, captured: str | None) -> None:
 async def aenter_all(stack: AsyncExitStack, task: object, captured: str | None) -> None:
     """Do what `enter_all` does, for an async task."""
     if captured and codec.needs_database(captured):
-        values = await sync_to_async(codec.decode)(captured)
+        values = await sync_to_async(decode_captured)(captured)
     else:
-        values = codec.decode(captured) if captured else {}
+        values = decode_captured(captured)
     for path, each in installed().items():
         if hasattr(each, "awrap"):
             wrapper = each.awrap(task, values.get(path))

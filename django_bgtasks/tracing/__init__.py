@@ -37,7 +37,7 @@ def is_sentry_imported() -> bool:
 
 
 def may_be_on() -> bool:
-    return "sentry_sdk" in sys.modules or bool(settings.MIDDLEWARE)
+    return is_sentry_imported() or bool(settings.MIDDLEWARE)
 
 
 def active_sentry() -> "Sentry | None":
@@ -80,7 +80,7 @@ def _with_traces(
         sending.queue_names.add(options.queue_name)
         if not traces:
             return options
-        captured = codec.decode(options.stored.captured or "{}", fetch=False)
+        captured = middleware.decode_captured(options.stored.captured, fetch=False)
         return options.with_captured(codec.encode(captured | traces))
 
     for call in calls:

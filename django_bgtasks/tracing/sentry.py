@@ -7,7 +7,7 @@ from typing import Any
 import sentry_sdk
 from sentry_sdk.scope import global_event_processors, use_isolation_scope, use_scope
 
-from django_bgtasks import codec, signals
+from django_bgtasks import middleware, signals
 from django_bgtasks.codec.secrets import MASK, looks_secret
 from django_bgtasks.exceptions import Undecodable
 from django_bgtasks.store.attempt import Attempt, Problem, Verdict, current_attempt
@@ -112,7 +112,7 @@ class Sentry:
 
 def _headers(attempt: Attempt) -> dict[str, str]:
     try:
-        captured = codec.decode(attempt.stored.captured or "{}", fetch=False)
+        captured = middleware.decode_captured(attempt.stored.captured, fetch=False)
     except Undecodable:  # The runner meets this too, and fails the task.
         return {}
     return dict(captured.get(Sentry.KEY, {}))
