@@ -2,7 +2,6 @@
 
 import re
 from functools import cached_property
-from inspect import Parameter
 from types import NoneType
 from typing import Any
 
@@ -20,7 +19,6 @@ from django_bgtasks.presentation import arguments, masking
 from django_bgtasks.store.blocking import limits, turns
 from django_bgtasks.store.calls import StoredOptions
 
-_BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _MAX_LINE_LENGTH = 72
 # The value of an argument that is left out of the call.
 _OMITTED = object()
@@ -117,7 +115,7 @@ class ArgumentsForm(forms.Form):
             self.fields[f"arg-{index}"] = ArgumentField(
                 name or f"[{index}]", known.get(name or ""), args[index], masked_args[index]
             )
-        unused = [n for n, p in known.items() if p.declared.kind in _BY_KEYWORD and n not in names]
+        unused = [name for name in known if known[name].takes_keyword and name not in names]
         self.arg_count, self.keywords = len(args), list(dict.fromkeys([*kwargs, *unused]))
         for name in self.keywords:
             self.fields[f"keyword-{name}"] = ArgumentField(

@@ -1,15 +1,10 @@
 """Defines the form behind "Send a value"."""
 
-import inspect
-
 from django import forms
 from django.utils.translation import gettext_lazy as _
 
-from django_bgtasks import codec
-from django_bgtasks.presentation.arguments import Parameter
+from django_bgtasks.presentation import arguments
 from django_bgtasks.store.checkpoints import value_name
-
-_ANY_VALUE = Parameter({}, inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY))
 
 
 class SendForm(forms.Form):
@@ -32,8 +27,6 @@ class SendForm(forms.Form):
     def clean_value(self) -> object:
         text = self.cleaned_data["value"].replace("\r\n", "\n")
         try:
-            value = _ANY_VALUE.from_word(text) if text else None
-            codec.encode(value)
+            return arguments.value_of(text or None)
         except (TypeError, ValueError) as error:
             raise forms.ValidationError(str(error)) from None
-        return value

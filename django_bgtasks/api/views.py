@@ -225,7 +225,7 @@ class QueueViewSet(ResourceViewSet):
         name = _queue_name(name)
         state = next((each for each in overview.queues() if each.name == name), None)
         if state is None:
-            workers = sum(each.serves(name) for each in overview.workers())
+            workers = sum(each.serves(name) for each in overview.processes())
             state = overview.QueueState(name, workers=workers)
         return Response(serializers.queue(state))
 

@@ -11,19 +11,17 @@ from django_bgtasks.management.subcommands.tasks import List, Show
 from django_bgtasks.management.subcommands.waits import Send, Wake
 
 SUBCOMMANDS: dict[str, type[Subcommand]] = {
-    each.__name__.lower(): each
-    for each in (
-        Status,
-        List,
-        Show,
-        Enqueue,
-        Retry,
-        Cancel,
-        Wake,
-        Send,
-        Pause,
-        Resume,
-        Prune,
-        Health,
-    )
-} | {"import-beat": ImportBeat}
+    "status": Status,
+    "list": List,
+    "show": Show,
+    "enqueue": Enqueue,
+    "retry": Retry,
+    "cancel": Cancel,
+    "wake": Wake,
+    "send": Send,
+    "pause": Pause,
+    "resume": Resume,
+    "prune": Prune,
+    "health": Health,
+    "import-beat": ImportBeat,
+}

@@ -64,7 +64,7 @@ class TaskAction(Subcommand):
         skipped = self._skipped(ids, tasks) if ids else {}
         tasks = tasks.filter(status_in(*self.statuses), self.condition)
         dependants = self.find_dependants(list(tasks.values_list("pk", flat=True)))
-        count = tasks.count() if self.args.dry_run else self._apply(tasks)
+        count = tasks.count() if self.args.dry_run else self.change(tasks)
 
         figures = {"changed": count, "dependants": len(dependants), "skipped": skipped}
         if self.args.dry_run:
@@ -97,7 +97,8 @@ class TaskAction(Subcommand):
         fit = set(tasks.filter(status_in(*self.statuses), self.condition).values_list("id"))
         return {id: statuses.get(id) for id in ids if (id,) not in fit}
 
-    def _apply(self, tasks: QuerySet[Task]) -> int:
+    def change(self, tasks: QuerySet[Task]) -> int:
+        """Apply the action, and return how many tasks it changed."""
         so_far = 0
 
         def report(changed: int) -> None:

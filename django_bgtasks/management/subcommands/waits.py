@@ -1,15 +1,13 @@
 """Defines the `wake` and `send` subcommands."""
 
-import inspect
 from argparse import ArgumentParser
 
 from django.db.models import Q, QuerySet
 
-from django_bgtasks import codec
 from django_bgtasks.management.subcommands.actions import TaskAction
 from django_bgtasks.management.subcommands.base import StoreOnce
 from django_bgtasks.models import Task
-from django_bgtasks.presentation.arguments import Parameter
+from django_bgtasks.presentation import arguments
 from django_bgtasks.status import CANCELLABLE, PENDING, Status, WaitingFor
 from django_bgtasks.store import waits
 from django_bgtasks.store.checkpoints import value_name
@@ -42,16 +40,10 @@ class Send(TaskAction):
 
     def run(self) -> None:
         self._name = self.clean("NAME", self.args.value_name, value_name)
-        self._value = self.clean("--value", self.args.value, _value)
+        self._value = self.clean(
+            "--value", self.args.value, lambda word, _: arguments.value_of(word)
+        )
         super().run()
 
-    def _apply(self, tasks: QuerySet[Task]) -> int:
+    def change(self, tasks: QuerySet[Task]) -> int:
         return waits.send(tasks, self._name, self._value)
-
-
-def _value(text: str | None, what: str) -> object:
-    """Read a value as `enqueue` reads an argument that has no annotation."""
-    parameter = Parameter({}, inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY))
-    value = None if text is None else parameter.from_word(text)
-    codec.encode(value)
-    return value

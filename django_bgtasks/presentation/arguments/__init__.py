@@ -15,12 +15,11 @@ from django_bgtasks.exceptions import InvalidOption, Unstorable
 from django_bgtasks.presentation.arguments.values import Json, Parameter, load
 from django_bgtasks.task.definition import Definition
 
-__all__ = ["Arguments", "Parameter", "from_json", "from_words", "load", "parameters"]
+__all__ = ["Arguments", "Parameter", "from_json", "from_words", "load", "parameters", "value_of"]
 
 T = TypeVar("T")
 Arguments = tuple[list[object], dict[str, object]]
 
-_BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 # An argument that a decorator consumes has no annotation.
 _UNKNOWN = Parameter({}, inspect.Parameter("unknown", inspect.Parameter.POSITIONAL_ONLY))
 
@@ -66,6 +65,13 @@ def from_words(definition: Definition, words: Sequence[str]) -> Arguments:
     return _convert(definition, args, kwargs, Parameter.from_word)
 
 
+def value_of(word: str | None) -> object:
+    """Read a value that has no annotation, as JSON or else as text. Raise if it is unstorable."""
+    value = None if word is None else _UNKNOWN.from_word(word)
+    codec.encode(value)
+    return value
+
+
 def _convert(
     definition: Definition,
     args: Sequence[T],
@@ -95,7 +101,7 @@ def _match(
     """Return the parameter that takes each positional argument, and each keyword."""
     signature, known = definition.signature, parameters(definition)
     kinds = {p.declared.kind: p for p in known.values()}
-    names = [n for n, p in signature.parameters.items() if p.kind in _BY_KEYWORD]
+    names = [name for name, parameter in known.items() if parameter.takes_keyword]
     any_keyword = kinds.get(inspect.Parameter.VAR_KEYWORD)
     for name in keywords:
         if name not in names and any_keyword is None and definition.is_signature_certain:

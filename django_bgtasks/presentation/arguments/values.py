@@ -48,6 +48,10 @@ class Parameter:
     def __init__(self, names: dict[str, object], parameter: inspect.Parameter) -> None:
         self._names = names
         self.declared = parameter
+        self.takes_keyword = parameter.kind in (
+            parameter.POSITIONAL_OR_KEYWORD,
+            parameter.KEYWORD_ONLY,
+        )
 
     @cached_property
     def kinds(self) -> list[object]:
