@@ -54,8 +54,8 @@ def check_schedules(**kwargs: object) -> list[checks.CheckMessage]:
     for message in shared_limits.disagreements(registry.by_name.values()):
         hint = "Give them all the same concurrency and rate, as in @background_task(**STRIPE)."
         errors.append(checks.Error(message, hint=hint, id="bgtasks.E013"))
-    if "django_bgtasks.celery.beat" in sys.modules:
-        errors += import_module("django_bgtasks.celery.beat_checks").unsent_entries()
+    if "django_bgtasks.celery.beat.declarations" in sys.modules:
+        errors += import_module("django_bgtasks.celery.beat.checks").unsent_entries()
     return errors
 
 
@@ -84,7 +84,7 @@ def check_database(
         )
         messages.append(checks.Warning(message, hint=hint, id="bgtasks.W001"))
     if apps.is_installed("django_celery_beat") and celery_hooks.is_in_settings():
-        messages += import_module("django_bgtasks.celery.beat_checks").unimported_rows()
+        messages += import_module("django_bgtasks.celery.beat.checks").unimported_rows()
     return messages
 
 

@@ -30,7 +30,8 @@ def main() -> Celery:
 
 def _limit_celery_beat(sender: Any, **kwargs: object) -> None:
     if is_ours(sender.app.conf.broker_write_url):
-        import_module("django_bgtasks.celery.beat").skip_scheduled_entries(sender.scheduler)
+        declarations = import_module("django_bgtasks.celery.beat.declarations")
+        declarations.skip_scheduled_entries(sender.scheduler)
 
 
 def _refuse_celery_worker(sender: object, **kwargs: object) -> None:

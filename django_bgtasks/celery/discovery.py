@@ -7,7 +7,8 @@ from celery import Celery
 from celery.fixups.django import DjangoFixup
 
 from django_bgtasks import registry
-from django_bgtasks.celery import aborts, apps, beat, beat_sending, tasks
+from django_bgtasks.celery import aborts, apps, tasks
+from django_bgtasks.celery.beat import declarations, sending
 
 _imported: WeakSet[Celery] = WeakSet()
 
@@ -16,20 +17,20 @@ def discover() -> None:
     found = apps.on_this_broker()
     for app in found:
         if app not in _imported:
-            _disarm_django_fixup(app)
+            _disable_django_fixup(app)
             app.loader.import_default_modules()
             app.finalize()
             _imported.add(app)
-            beat.declare(app)
+            declarations.declare(app)
     # Every app has a copy of each `shared_task`, and the first app's copy runs.
     for task in {name: app.tasks[name] for app in found[::-1] for name in list(app.tasks)}.values():
         tasks.declare(task)
-    for own in (aborts.report_aborted, beat_sending.send_entry, beat_sending.send_task):
+    for own in (aborts.report_aborted, sending.send_entry, sending.send_task):
         if own.name not in registry.by_name:
             registry.register(own.definition)
 
 
-def _disarm_django_fixup(app: Celery) -> None:
+def _disable_django_fixup(app: Celery) -> None:
     """Keep Celery from setting Django up again, and from closing connections around each task.
 
     The worker looks after those itself. Only the private `_fixups` leads to the object in charge.

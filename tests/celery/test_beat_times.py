@@ -8,7 +8,7 @@ import pytest
 from celery import Celery
 from celery.schedules import crontab, schedule
 
-from django_bgtasks.celery.beat_times import fields_for
+from django_bgtasks.celery.beat.times import fields_for
 from django_bgtasks.scheduling import timetable
 from django_bgtasks.scheduling.timetable import Timetable
 

@@ -16,13 +16,13 @@ class ImportBeat(Subcommand):
         if not apps.is_installed("django_celery_beat"):
             raise failure("django_celery_beat is not in INSTALLED_APPS.", ExitCode.USAGE)
         # Only now is it certain that Celery is installed.
-        from django_bgtasks.celery import beat_import
         from django_bgtasks.celery.apps import on_this_broker
+        from django_bgtasks.celery.beat.importing import import_all
 
         registry.discover()
         if not (celery_apps := on_this_broker()):
             raise failure('Set CELERY_BROKER_URL = "bgtasks://" first.', ExitCode.USAGE)
-        outcomes = list(beat_import.import_all(celery_apps[0]))
+        outcomes = list(import_all(celery_apps[0]))
         self.terminal.json([each._asdict() for each in outcomes])
         for name, is_new, problem in outcomes:
             if problem:

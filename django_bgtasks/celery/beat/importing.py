@@ -10,8 +10,8 @@ from django.utils import timezone
 from django_celery_beat.models import PeriodicTask
 from kombu.utils.json import loads
 
-from django_bgtasks.celery import beat_sending, beat_times
-from django_bgtasks.celery.beat import schedule_name
+from django_bgtasks.celery.beat import sending, times
+from django_bgtasks.celery.beat.declarations import schedule_name
 from django_bgtasks.db import clock
 from django_bgtasks.models import Schedule
 from django_bgtasks.status import ScheduleStatus
@@ -39,24 +39,24 @@ def import_all(app: Celery) -> Iterator[Outcome]:
 def _import(app: Celery, row: PeriodicTask) -> bool:
     is_on = row.enabled and not (row.one_off and row.total_run_count)
     if existing := Schedule.objects.filter(name=schedule_name(row.name)).first():
-        if existing.task_name == beat_sending.send_entry.name:
+        if existing.task_name == sending.send_entry.name:
             # It is in `beat_schedule` too, where nothing says that an operator switched it off.
             if not is_on:
                 existing.disable()
-        elif existing.task_name != beat_sending.send_task.name:
+        elif existing.task_name != sending.send_task.name:
             raise ValueError("Another schedule has this name.")
         return False
     call = _call(row)
     schedule = Schedule(
         name=schedule_name(row.name),
-        task_name=beat_sending.send_task.name,
+        task_name=sending.send_task.name,
         args=[row.name],
         kwargs=call,
         status=ScheduleStatus.ON if is_on else ScheduleStatus.OFF,
         max_runs=1 if row.one_off else None,
         end_at=row.expires,
         **_times(app, row),
-        **beat_sending.schedule_fields(app, beat_sending.read_entry(app, row.name, call)),
+        **sending.schedule_fields(app, sending.read_entry(app, row.name, call)),
     ).preview()
     if is_on and not row.clocked:
         schedule.next_run_at = _next_run(row, schedule)
@@ -86,7 +86,7 @@ def _times(app: Celery, row: PeriodicTask) -> dict[str, object]:
         raise ValueError("No schedule can follow a 'solar'.")
     when = row.crontab.schedule
     when.app = app
-    return start | {"cron": beat_times.crontab_rule(when), "timezone": str(when.tz)}
+    return start | {"cron": times.crontab_rule(when), "timezone": str(when.tz)}
 
 
 def _next_run(row: PeriodicTask, schedule: Schedule) -> datetime | None:

@@ -10,7 +10,7 @@ from django.core.exceptions import ValidationError
 from django.db import close_old_connections
 
 from django_bgtasks import codec, registry, validators
-from django_bgtasks.celery import beat_sending, beat_times
+from django_bgtasks.celery.beat import sending, times
 from django_bgtasks.models import Schedule
 from django_bgtasks.scheduling import timetable
 
@@ -22,7 +22,7 @@ left_out: dict[str, str] = {}
 
 def declare(app: Celery) -> None:
     """Add the app's entries to the registry, once its tasks have been imported."""
-    for name, given in beat_sending.entries(app).items():
+    for name, given in sending.entries(app).items():
         try:
             registry.schedules.setdefault(schedule_name(name), _declaration(app, name, given))
         except ValidationError as error:
@@ -40,11 +40,11 @@ def schedule_name(name: str) -> str:
 
 
 def _declaration(app: Celery, name: str, given: Mapping[str, Any]) -> dict[str, object]:
-    entry = beat_sending.read_entry(app, name, given)
+    entry = sending.read_entry(app, name, given)
     if not (isinstance(entry.task, str) and entry.schedule is not None):
         raise ValueError('It needs a "schedule", and a name as its "task".')
-    fields = beat_times.fields_for(entry.schedule) | beat_sending.schedule_fields(app, entry)
-    fields["task_name"] = beat_sending.send_entry.name
+    fields = times.fields_for(entry.schedule) | sending.schedule_fields(app, entry)
+    fields["task_name"] = sending.send_entry.name
     timetable.clean(fields | {"name": schedule_name(name)})
     return fields | {"args": [name]}
 
@@ -52,7 +52,7 @@ def _declaration(app: Celery, name: str, given: Mapping[str, Any]) -> dict[str, 
 def skip_scheduled_entries(scheduler: Scheduler) -> None:
     """Keep a `celery beat` that starts from sending the entries which the workers send."""
     send = scheduler.apply_async
-    senders = [beat_sending.send_entry.name, beat_sending.send_task.name]
+    senders = [sending.send_entry.name, sending.send_task.name]
     schedules = Schedule.rows.filter(task_name__in=senders, is_dormant=False)
 
     def send_unless_scheduled(

@@ -6,12 +6,14 @@ from django.core import checks
 from django.db import connections
 from django.db.models import QuerySet
 
-from django_bgtasks.celery import apps, beat, beat_sending
+from django_bgtasks.celery import apps
+from django_bgtasks.celery.beat import sending
+from django_bgtasks.celery.beat.declarations import left_out, schedule_name
 from django_bgtasks.models import Schedule
 
 
 def unsent_entries() -> Iterator[checks.Warning]:
-    for name, reason in beat.left_out.items():
+    for name, reason in left_out.items():
         yield checks.Warning(
             f"Workers will not send {name!r} of Celery's beat_schedule. {reason}",
             hint="Change it, or go on running `celery beat`, which sends only such entries.",
@@ -30,9 +32,9 @@ def unimported_rows() -> Iterator[checks.Warning]:
     from django_celery_beat.models import PeriodicTask
 
     periodic = PeriodicTask.objects
-    known = {*_names(Schedule.rows.all()), *beat_sending.entries(apps.main())}
+    known = {*_names(Schedule.rows.all()), *sending.entries(apps.main())}
     names = _names(periodic.filter(enabled=True).exclude(name="celery.backend_cleanup"))
-    if missing := [name for name in names if known.isdisjoint([name, beat.schedule_name(name)])]:
+    if missing := [name for name in names if known.isdisjoint([name, schedule_name(name)])]:
         yield checks.Warning(
             f"Workers will not send these tasks of django-celery-beat: {missing!r:.500}.",
             hint="Run `manage.py bgtasks import-beat`, or go on running `celery beat`.",

@@ -1,0 +1,1 @@
+"""Does the work of Celery Beat with the queue's own schedules."""
