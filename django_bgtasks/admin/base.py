@@ -55,7 +55,7 @@ def require_permissions(request: HttpRequest, *codenames: str) -> None:
 
 
 class BaseAdmin(_ModelAdmin):
-    """A `ModelAdmin` that has only views of its own.
+    """Replaces all of a `ModelAdmin`'s views with its own.
 
     Django's change list counts the whole table and pages by offset, which is too slow here.
     """

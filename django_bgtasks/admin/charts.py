@@ -16,7 +16,7 @@ _MIN_BAR_HEIGHT = 1.5
 
 
 class Series(NamedTuple):
-    """A figure to plot, in the colour of the status that `colour` names."""
+    """Describes a figure to plot, in the colour of the status that `colour` names."""
 
     colour: str
     label: str
@@ -24,7 +24,7 @@ class Series(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """The rectangle of one series in one time step."""
+    """Holds the rectangle of one series in one time step."""
 
     colour: str
     top: str
@@ -32,14 +32,14 @@ class Bar(NamedTuple):
 
 
 class Column(NamedTuple):
-    """The stacked bars of one time step."""
+    """Holds the stacked bars of one time step."""
 
     tooltip: str
     bars: list[Bar]
 
 
 class Chart(NamedTuple):
-    """All that the template needs to draw one chart."""
+    """Holds all that the template needs to draw one chart."""
 
     title: str
     # The colour, label and total of each series.

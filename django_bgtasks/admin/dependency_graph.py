@@ -11,7 +11,7 @@ _COLUMN, _ROW, _MARGIN = BOX_WIDTH + 44, BOX_HEIGHT + 12, 2
 
 
 class Box(NamedTuple):
-    """A task and the position of its top left corner."""
+    """Holds a task and the position of its top left corner."""
 
     task: Task
     x: int
@@ -19,7 +19,7 @@ class Box(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """All that the template needs to draw the SVG."""
+    """Holds all that the template needs to draw the SVG."""
 
     width: int
     height: int

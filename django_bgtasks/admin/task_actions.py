@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Action(NamedTuple):
-    """A button that changes tasks, with its permission and its messages."""
+    """Describes a button that changes tasks, with its permission and its messages."""
 
     name: str
     label: "StrOrPromise"
@@ -129,7 +129,7 @@ def available_actions(
 
 
 class Selection(NamedTuple):
-    """The tasks that a form selects: those ticked, or all that match the list's filters.
+    """Holds the tasks that a form selects: those ticked, or all that match the list's filters.
 
     It leaves out any task that was created, ended or was retried after the page was loaded, as
     the user decided without knowing that.

@@ -32,7 +32,7 @@ _MAX_SLOT_HOLDERS = 5
 
 
 class Event(NamedTuple):
-    """An entry in a task's timeline."""
+    """Holds one entry of a task's timeline."""
 
     at: datetime
     # The entry is drawn in the colour of this status.

@@ -1,4 +1,4 @@
-"""The REST API, built on Django REST framework. A project includes `django_bgtasks.api.urls`."""
+"""Serves the REST API with Django REST framework. A project includes `django_bgtasks.api.urls`."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""The base of every view. Of the project's REST settings, only logins and throttles apply."""
+"""Defines the base of every view, which takes only logins and throttles from the project."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class HTTPError(exceptions.APIException):
-    """An error response with a status that DRF has no exception for."""
+    """Answers with an error status that DRF has no exception for."""
 
     def __init__(self, status_code: int, detail: str) -> None:
         super().__init__(detail)

@@ -1,7 +1,7 @@
-"""The views that serve the OpenAPI document and Swagger UI.
+"""Serves the OpenAPI document and Swagger UI.
 
 drf-spectacular's own views would need entries in INSTALLED_APPS, a template engine and
-`collectstatic`. These serve Swagger UI's files straight from the sidecar package.
+`collectstatic`. These views serve Swagger UI's files straight from the sidecar package.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Has the parts of the API's serializers: base classes, and validators for single fields."""
+"""Provides the base classes of the API's serializers, and validators for single fields."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -21,7 +21,7 @@ Errors = dict[str, list[str]]
 
 
 class ValidatedField(Field[object, object, object, object]):
-    """A field that is checked by the same validator as in Python code and on the command line.
+    """Checks a field with the same validator as Python code and the command line use.
 
     `types` names its JSON types for the OpenAPI schema, and `schema` adds other keywords.
     """

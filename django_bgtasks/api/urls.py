@@ -1,4 +1,4 @@
-"""The API's URLconf. Each path works with or without a trailing slash."""
+"""Defines the API's URLs. Each path works with or without a trailing slash."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""The viewsets. Their docstrings appear in the OpenAPI document."""
+"""Defines the viewsets. Their docstrings appear in the OpenAPI document."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -44,7 +44,7 @@ _WAKE = ("wake_task", waits.end_sleeps, (Status.WAITING,))
 
 
 class ResourceViewSet(BaseViewSet):
-    """A resource that can be listed."""
+    """Serves a resource that can be listed."""
 
     # The serializer of each action's body, or of the list's query.
     serializer_classes: ClassVar[Mapping[str, type[StrictSerializer]]] = {}
@@ -68,7 +68,7 @@ class ResourceViewSet(BaseViewSet):
 
 
 class RowViewSet(ResourceViewSet):
-    """A resource whose rows have ids and ETags."""
+    """Serves a resource whose rows have ids and ETags."""
 
     lookup_field = "id"
     serialize: ClassVar[Callable[[Any], msgspec.Struct]]

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from django_bgtasks.celery import apps, control, messages, requests, soft_limits
 from django_bgtasks.celery.messages import Envelope, Request
-from django_bgtasks.celery.sending import Sending
+from django_bgtasks.celery.sending import Message
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.travel import real_monotonic
 from django_bgtasks.exceptions import Fail, Retry, Snooze, TaskCancelled
@@ -60,7 +60,7 @@ class Run:
         self.connected_at = real_monotonic()
         self.result: object = _UNSET
         # The messages that carry the task on. They are sent once its body has ended.
-        self.successors: list[Sending] = []
+        self.successors: list[Message] = []
 
     def succeeded(self, value: object) -> None:
         pass
@@ -68,7 +68,7 @@ class Run:
     def failed(self, error: BaseException, problem: Problem) -> None:
         pass
 
-    def is_carried_on_by(self, message: Sending) -> bool:
+    def is_carried_on_by(self, message: Message) -> bool:
         """Return whether the message is a retry, or replaces the task from inside a transaction."""
         headers, own = message.envelope.headers, self.request
         if headers.get("replaced_task_nesting", 0) > own["replaced_task_nesting"]:
@@ -81,7 +81,7 @@ def current() -> Run | None:
     return attempt.announcer if attempt and isinstance(attempt.announcer, Run) else None
 
 
-def send(message: Sending) -> None:
+def send(message: Message) -> None:
     """Enqueue a message, unless `Retry` or `Ignore` is about to roll back the open transaction."""
     if (run := current()) is not None and run.is_carried_on_by(message):
         run.successors.append(message)

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
-    """How one task of a header ended."""
+    """Says how one task of a header ended."""
 
     task_id: str
     state: str
@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
 
 class Chords(Backend):  # type: ignore[misc]
-    """The part of the result back end that joins chords."""
+    """Joins chords, as a part of the result back end."""
 
     def apply_chord(self, header_result_args: Sequence[Any], body: Signature, **_: object) -> None:
         """Keep the shape of a header that has groups in it, for the body gets nested lists."""

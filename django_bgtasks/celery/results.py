@@ -55,8 +55,8 @@ class Backend(chords.Chords, BaseBackend):  # type: ignore[misc]
         **kwargs: object,
     ) -> object:
         if run := _run_of(task_id):
-            is_last_word = state == states.SUCCESS and run.has_returned
-            if is_last_word and run.has_own_row and self._leave_to_row(run, result, request):
+            is_return_value = state == states.SUCCESS and run.has_returned
+            if is_return_value and run.has_own_row and self._leave_to_row(run, result, request):
                 return result
             run.has_own_row = False
         elif self._get_task_meta_for(task_id)["status"] == states.SUCCESS:

@@ -19,15 +19,15 @@ from django_bgtasks.task.definition import Definition
 
 
 class Route(NamedTuple):
-    """What the messages of one task, queue and priority share."""
+    """Holds what the messages of one task, queue and priority share."""
 
     options: EnqueueOptions
     fail_on_crash: bool
     accept: set[str]
 
 
-class Sending(NamedTuple):
-    """A message that is ready to be stored."""
+class Message(NamedTuple):
+    """Holds a message that is ready to be stored."""
 
     route: Route
     payload: str
@@ -57,7 +57,7 @@ class Sending(NamedTuple):
 
 def prepare(
     app: Celery, definition: Definition | None, queue: str, message: Mapping[str, Any]
-) -> Sending:
+) -> Message:
     """Check and encode a message. The `definition` is None if the sender lacks the task's code."""
     headers = message["headers"]
     route = route_of(app, definition, headers["task"], queue, message["properties"]["priority"])
@@ -72,7 +72,7 @@ def prepare(
     )
     ref = validators.ref(str(headers["id"]), "task_id")
     run_after, expires = _moment(app, headers, "eta"), _moment(app, headers, "expires")
-    return Sending(route, payload, envelope, ref, stored, run_after, expires)
+    return Message(route, payload, envelope, ref, stored, run_after, expires)
 
 
 @lru_cache(maxsize=4096)

@@ -126,7 +126,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
 
 
 class Transport(virtual.Transport):  # type: ignore[misc]
-    """The broker `bgtasks://`. It has no connection of its own, and uses Django's."""
+    """Acts as the broker `bgtasks://`. It has no connection of its own, and uses Django's."""
 
     Channel = Channel
     driver_type = driver_name = SCHEME

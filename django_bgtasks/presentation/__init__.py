@@ -1,1 +1,1 @@
-"""What the admin, the REST API and the command line share."""
+"""Holds what the admin, the REST API and the command line share."""

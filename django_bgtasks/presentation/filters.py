@@ -108,7 +108,7 @@ def _full_name(typed: str) -> str:
 
 
 class Filter(NamedTuple):
-    """One way to narrow a list of tasks, as a query parameter or a command's flag."""
+    """Describes one way to narrow a list of tasks, as a query parameter or a command's flag."""
 
     rule: validators.Validator
     help: str

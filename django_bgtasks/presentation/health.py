@@ -1,4 +1,4 @@
-"""Says how workers and queues are doing, so that every way in gives the same answer."""
+"""Says how workers and queues are doing, so that the admin, the commands and the metrics agree."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ _COUNTED = (Status.READY, Status.RUNNING, Status.SCHEDULED, Status.WAITING, Stat
 
 
 class WorkerStatus(TextChoices):
-    """What a worker process is doing."""
+    """Says what a worker process is doing."""
 
     # It has sent no heartbeat for DEAD_AFTER.
     SILENT = "silent", _("Silent")

@@ -39,7 +39,7 @@ class Redactor:
         for size in set(map(len, self._pieces)):
             for start in range(len(text) - size + 1):
                 end = start + size
-                if text[start:end] in self._pieces and _stands_out(text, start, end):
+                if text[start:end] in self._pieces and _may_mask(text, start, end):
                     hidden.update(range(start, end))
         if not hidden:
             return text
@@ -95,6 +95,6 @@ def _spellings(secret: object) -> set[str]:
     return {text, escaped, json.dumps(text)[1:-1], quote(data), quote_plus(data)}
 
 
-def _stands_out(text: str, start: int, end: int) -> bool:
+def _may_mask(text: str, start: int, end: int) -> bool:
     is_inside_word = text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum()
     return end - start >= _SHORTEST_INSIDE_WORDS or not is_inside_word

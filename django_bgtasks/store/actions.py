@@ -146,7 +146,7 @@ def update(tasks: QuerySet[Task], changes: Mapping[str, Any]) -> int:
 
 def _update(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
     if "queue_name" in changes or "priority" in changes:
-        return _change_line(tasks, changes)
+        return _move(tasks, changes)
     return QuerySet.update(tasks, **changes)
 
 
@@ -180,8 +180,8 @@ def _forget_work(rows: list[LockedTask]) -> None:
 
 
 @transactional
-def _change_line(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
-    """Update tasks that get another queue or priority, and so wait in another line."""
+def _move(tasks: QuerySet[Task], changes: Mapping[str, object]) -> int:
+    """Update tasks that get another queue or priority."""
     admitted_ids = []
     if "queue_name" in changes:
         # Admission has skipped those in a paused queue, and would not come back for them.

@@ -20,7 +20,7 @@ _SHARED_WITH_THE_TEST = ("queries_log", "force_debug_cursor")
 
 
 class _SavepointConnection:
-    """A DB-API connection whose transactions are savepoints in another's open transaction.
+    """Acts as a DB-API connection whose transactions are savepoints in another's open one.
 
     What Django assigns to switch a driver's autocommit stays on this object, and so does nothing.
     """
@@ -57,7 +57,7 @@ class _SavepointConnection:
 
 
 class _TaskWrapper(BaseDatabaseWrapper):
-    """A mixin for the database wrapper that tasks use in place of the test's."""
+    """Is mixed into the database wrapper that tasks use in place of the test's."""
 
     def set_autocommit(self, autocommit: bool, *args: object, **kwargs: object) -> None:
         if not self.in_atomic_block:
@@ -73,7 +73,7 @@ class _TaskWrapper(BaseDatabaseWrapper):
 def _isolate_statement(
     execute: Callable[..., object], sql: object, params: object, many: bool, context: dict[str, Any]
 ) -> object:
-    """An execute wrapper that keeps a task's statement from spoiling the test's transaction."""
+    """Keep a task's statement from spoiling the test's transaction."""
     # Only a transaction's first statement may choose its isolation level.
     if isinstance(sql, str) and sql.upper().startswith("SET TRANSACTION ISOLATION"):
         return None

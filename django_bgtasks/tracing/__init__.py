@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Sending:
-    """What a tracer is told of one `enqueue()` or `enqueue_many()`. It fills as that goes on."""
+    """Describes one `enqueue()` or `enqueue_many()` to a tracer. It fills as that goes on."""
 
     is_batch: bool
     names: set[str] = field(default_factory=set)

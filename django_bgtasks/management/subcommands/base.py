@@ -24,7 +24,7 @@ _SHORT_FLAGS = {
 
 
 class ExitCode(IntEnum):
-    """The exit codes of a subcommand that fails."""
+    """Lists the exit codes of a subcommand that fails."""
 
     FAILURE = 1
     USAGE = 2
@@ -44,7 +44,7 @@ class StoreOnce(Action):
 
 
 class Subcommand(ABC):
-    """One subcommand of `bgtasks`. `given` holds its parsed command line."""
+    """Runs one subcommand of `bgtasks`. `args` holds its parsed command line."""
 
     help: ClassVar[str]
 

@@ -1,4 +1,4 @@
-"""The `enqueue` subcommand."""
+"""Defines the `enqueue` subcommand."""
 
 import time
 from argparse import ArgumentParser

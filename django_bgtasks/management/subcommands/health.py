@@ -27,7 +27,7 @@ _MAX_STUCK = 100
 
 
 class Report(NamedTuple):
-    """The result of a check. It is healthy if there are no problems."""
+    """Holds the result of a check. It is healthy if there are no problems."""
 
     problems: list[str]
     workers: Sequence[WorkerState] = ()

@@ -19,7 +19,7 @@ _LAST = 2**62
 
 
 class Standing(NamedTuple):
-    """How far a chord has come, and what is stored of one of its parts."""
+    """Says how far a chord has come, and what is stored of one of its parts."""
 
     # None until the last part has been sent.
     missing: int | None

@@ -19,7 +19,7 @@ _KEEP_REVOKED = 3 * 3600.0
 
 
 class Record(NamedTuple):
-    """A stored value, and when it was stored."""
+    """Holds a stored value, and when it was stored."""
 
     value: bytes
     stored_at: datetime

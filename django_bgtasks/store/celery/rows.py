@@ -16,7 +16,7 @@ from django_bgtasks.store.calls import Call
 
 
 class Row(NamedTuple):
-    """The columns of a task from which its state in Celery follows."""
+    """Holds the columns of a task from which its state in Celery follows."""
 
     id: int
     ref: str
