@@ -34,7 +34,8 @@ def test_send_gives_a_value_to_the_tasks_that_are_picked(bgtasks, flags, value):
     picked, other = enqueue(paid, ref="order 7"), enqueue(paid)
     assert bgtasks("send", "paid", *flags).code == 2
     assert bgtasks("send", " ", other.pk).code == 2
-    assert bgtasks("send", "paid", other.pk, "--dry-run").code == 0
+    dry_run = bgtasks("send", "paid", other.pk, "--dry-run")
+    assert (dry_run.code, dry_run.out) == (0, "Would send to 1 task.\n")
 
     assert bgtasks("send", "paid", "--ref", "order 7", *flags).code == 0
 

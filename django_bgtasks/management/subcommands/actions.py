@@ -23,6 +23,7 @@ _ACTOR = "the command line"
 class TaskAction(Subcommand):
     """Changes the status of the tasks that are picked by id or by filters."""
 
+    verb: ClassVar[str]
     past_tense: ClassVar[str]
     apply: ClassVar[Callable[[QuerySet[Task], actions.OnBatch, str], int]]
     # The statuses that the action applies to.
@@ -68,7 +69,7 @@ class TaskAction(Subcommand):
 
         figures = {"changed": count, "dependants": len(dependants), "skipped": skipped}
         if self.args.dry_run:
-            self.terminal.line(f"Would {self.args.subcommand} {pluralized(count)}.")
+            self.terminal.line(f"Would {self.verb} {pluralized(count)}.")
         else:
             self.terminal.say(f"{self.past_tense} {pluralized(count)}.")
         self.finish(tasks, dependants)
@@ -113,7 +114,7 @@ class Retry(TaskAction):
     """Retries tasks."""
 
     help = "Run failed or cancelled tasks again."
-    past_tense = "Retried"
+    verb, past_tense = "retry", "Retried"
     apply = actions.retry
     statuses = RETRYABLE
     default_statuses = (Status.FAILED,)
@@ -146,7 +147,7 @@ class Cancel(TaskAction):
     """Cancels tasks. A running one is asked to stop."""
 
     help = "Cancel tasks, and the tasks that depend on them."
-    past_tense = "Cancelled"
+    verb, past_tense = "cancel", "Cancelled"
     apply = actions.cancel
     statuses = CANCELLABLE
     default_statuses = (*PENDING, Status.RUNNING)

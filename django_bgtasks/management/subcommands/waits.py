@@ -17,7 +17,7 @@ class Wake(TaskAction):
     """Ends sleeps."""
 
     help = "End the sleeps of tasks, so that they go on now."
-    past_tense = "Woken"
+    verb, past_tense = "wake", "Woken"
     apply = waits.end_sleeps
     statuses = default_statuses = (Status.WAITING,)
     condition = Q(waiting_for=WaitingFor.SLEEP)
@@ -27,7 +27,7 @@ class Send(TaskAction):
     """Sends a value to tasks."""
 
     help = "Send a value to tasks, for their wait_for()."
-    past_tense = "Sent to"
+    verb, past_tense = "send to", "Sent to"
     statuses = CANCELLABLE
     default_statuses = (*PENDING, Status.RUNNING)
 
