@@ -134,6 +134,14 @@ def limit_name(value: object, what: str) -> str:
     return name
 
 
+def value_name(name: object, what: str = "A value's name") -> str:
+    """Return the one form of a name that a sender and a task may type differently."""
+    check = text(NAME_LENGTH)
+    if not (cleaned := check(" ".join(check(name, what).casefold().split()), what)):
+        raise ValueError(f"{what} cannot be empty.")
+    return cleaned
+
+
 def rates(value: object, what: str) -> tuple[Rate, ...]:
     """Return one rate or a list of them without repeats, the longest period first."""
     given = value if isinstance(value, list | tuple) and value else [value]

@@ -3,8 +3,8 @@
 from django import forms
 from django.utils.translation import gettext_lazy as _
 
+from django_bgtasks import validators
 from django_bgtasks.presentation import arguments
-from django_bgtasks.store.checkpoints import value_name
 
 
 class SendForm(forms.Form):
@@ -20,7 +20,7 @@ class SendForm(forms.Form):
 
     def clean_name(self) -> str:
         try:
-            return value_name(self.cleaned_data["name"], "The name")
+            return validators.value_name(self.cleaned_data["name"], "The name")
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
 

@@ -25,7 +25,6 @@ from django_bgtasks.presentation import arguments, filters, masking, serializers
 from django_bgtasks.scheduling import timetable
 from django_bgtasks.status import ScheduleStatus
 from django_bgtasks.store import enqueue
-from django_bgtasks.store.checkpoints import value_name
 from django_bgtasks.store.reports import listing
 from django_bgtasks.task.definition import Definition
 
@@ -122,7 +121,9 @@ class TaskChangeSerializer(StrictSerializer):
 class MessageSerializer(StrictSerializer):
     """A value for the task's `wait_for()`."""
 
-    name = ValidatedField(value_name, "string", "The name that the task waits for.", required=True)
+    name = ValidatedField(
+        validators.value_name, "string", "The name that the task waits for.", required=True
+    )
     value = ValidatedField(
         fields.storable,
         "object array string number boolean null",

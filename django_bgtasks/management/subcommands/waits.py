@@ -4,13 +4,13 @@ from argparse import ArgumentParser
 
 from django.db.models import Q, QuerySet
 
+from django_bgtasks import validators
 from django_bgtasks.management.subcommands.actions import TaskAction
 from django_bgtasks.management.subcommands.base import StoreOnce
 from django_bgtasks.models import Task
 from django_bgtasks.presentation import arguments
 from django_bgtasks.status import CANCELLABLE, PENDING, Status, WaitingFor
 from django_bgtasks.store import waits
-from django_bgtasks.store.checkpoints import value_name
 
 
 class Wake(TaskAction):
@@ -39,7 +39,7 @@ class Send(TaskAction):
         super().add_arguments(parser)
 
     def run(self) -> None:
-        self._name = self.clean("NAME", self.args.value_name, value_name)
+        self._name = self.clean("NAME", self.args.value_name, validators.value_name)
         self._value = self.clean(
             "--value", self.args.value, lambda word, _: arguments.value_of(word)
         )
