@@ -305,23 +305,17 @@ class Task(TrackedRow):
     @action
     def retry(self) -> bool:
         """Run a failed or cancelled task again. Return whether that changed anything."""
-        from django_bgtasks.store import actions
-
-        return self._apply(actions.retry)
+        return self._apply(TaskQuerySet.retry)
 
     @action
     def cancel(self) -> bool:
         """Cancel, or ask a running task to stop. Return whether that changed anything."""
-        from django_bgtasks.store import actions
-
-        return self._apply(actions.cancel)
+        return self._apply(TaskQuerySet.cancel)
 
     @action
     def run_now(self) -> bool:
         """Make a scheduled task due now. Return whether that changed anything."""
-        from django_bgtasks.store import actions
-
-        return self._apply(actions.run_now)
+        return self._apply(TaskQuerySet.run_now)
 
     @action
     def wake(self) -> bool:

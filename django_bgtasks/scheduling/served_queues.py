@@ -8,7 +8,7 @@ _EXCLUDED = 0
 
 
 class ServedQueues:
-    """The queues that one worker serves. `name in served` says whether it serves that one.
+    """Holds the queues that one worker serves. `name in served` says whether it serves that one.
 
     `weights` is what the worker's row stores: a weight for each name or pattern, with 0 for those
     that are excluded. None serves every queue.

@@ -87,12 +87,12 @@ def write(
     """Store `entries`, drop the `obsolete` names, and set the task's counts if they are given."""
     if len(entries) == 1 and not obsolete and queue_connection().get_autocommit():
         [entry] = entries
-        if entry.name != MAIN and _write_alone(attempt, entry, counts):
+        if entry.name != MAIN and _write_in_one_statement(attempt, entry, counts):
             return
-    _write_in_steps(attempt, entries, obsolete, counts)
+    _write_in_transaction(attempt, entries, obsolete, counts)
 
 
-def _write_alone(attempt: Attempt, entry: Entry, counts: Setbacks | None) -> bool:
+def _write_in_one_statement(attempt: Attempt, entry: Entry, counts: Setbacks | None) -> bool:
     """Store a row with one statement, if the claim holds and the counts need no change."""
     has_counts = "" if counts is None else "AND failures = {:d} AND crashes = {:d}".format(*counts)
     source = f"""
@@ -102,7 +102,7 @@ def _write_alone(attempt: Attempt, entry: Entry, counts: Setbacks | None) -> boo
 
 
 @transactional
-def _write_in_steps(
+def _write_in_transaction(
     attempt: Attempt, entries: Collection[Entry], obsolete: Collection[str], counts: Setbacks | None
 ) -> None:
     write_held(hold(attempt), entries, obsolete, counts)

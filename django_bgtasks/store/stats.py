@@ -26,7 +26,7 @@ _PERIODS = (MINUTE, HOUR, ALL_TIME)
 _KEPT_FOR = {MINUTE: 2 * HOUR, HOUR: 8 * 24 * HOUR}
 _MERGE_BATCH = 5 * BATCH
 # Multiples of this add up exactly in any order, so merging never lowers a total by a rounding.
-_GRAIN = 2**-16
+_RESOLUTION = 2**-16
 
 
 @dataclass(slots=True)
@@ -100,8 +100,8 @@ class Tallies(dict[tuple[str, str], Counts]):
     def write(self) -> None:
         """Insert the counts as new rows, which no other worker touches, and start again."""
         for counts in self.values():
-            counts.run_seconds = round(counts.run_seconds / _GRAIN) * _GRAIN
-            counts.wait_seconds = round(counts.wait_seconds / _GRAIN) * _GRAIN
+            counts.run_seconds = round(counts.run_seconds / _RESOLUTION) * _RESOLUTION
+            counts.wait_seconds = round(counts.wait_seconds / _RESOLUTION) * _RESOLUTION
         Tally.objects.bulk_create(
             Tally(start=Now(), name=name, queue_name=queue_name, **asdict(counts))
             for (name, queue_name), counts in self.items()

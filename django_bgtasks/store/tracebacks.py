@@ -10,7 +10,7 @@ _stacks: dict[tuple[object, ...], StackSummary] = {}
 
 
 class _FormattedStack(StackSummary):
-    """A stack that is formatted once. Reading and parsing its lines is most of an error's cost."""
+    """Formats a stack only once, as reading and parsing its lines is most of an error's cost."""
 
     def __init__(self, frames: TracebackType) -> None:
         super().__init__(traceback.extract_tb(frames))

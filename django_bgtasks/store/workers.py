@@ -69,7 +69,7 @@ def crashed(reason: str) -> Outcome:
 
 def release(
     worker_id: int,
-    judge: OutcomeOf,
+    outcome_of: OutcomeOf,
     keep: Collection[tuple[int, int]] = (),
     failed: list[Failure] | None = None,
 ) -> tuple[int, list[Failure], bool]:
@@ -83,18 +83,18 @@ def release(
     claims = sorted(set(running.values_list("id", "claim")) - set(keep))
     count = skipped = 0
     for batch in batches(claims):
-        settled, locked = _release(dict(batch), judge, failed)
+        settled, locked = _release(dict(batch), outcome_of, failed)
         count, skipped = count + settled, skipped + locked
     return count, failed, bool(skipped)
 
 
 @transactional
 def _release(
-    claims: dict[int, int | None], judge: OutcomeOf, failed: list[Failure]
+    claims: dict[int, int | None], outcome_of: OutcomeOf, failed: list[Failure]
 ) -> tuple[int, int]:
     """Return how many tasks were taken, and how many were skipped as locked."""
     tasks = transitions.lock(claims)
-    outcomes = [(task, judge(task)) for task in tasks if task.claim == claims[task.id]]
+    outcomes = [(task, outcome_of(task)) for task in tasks if task.claim == claims[task.id]]
     failed += complete.settle(outcomes)
     return len(outcomes), len(claims) - len(tasks)
 

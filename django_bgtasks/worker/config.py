@@ -10,7 +10,7 @@ from django_bgtasks.scheduling.served_queues import ServedQueues
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A worker's checked options. Each has a setting of the same name, in capitals."""
+    """Holds a worker's checked options. Each has a setting of the same name, in capitals."""
 
     # The weight of each queue, by name or pattern. None serves every queue.
     queues: dict[str, int] | None
@@ -39,6 +39,11 @@ class Config:
         except ValueError as error:
             raise InvalidOption(f"{where}: {error}") from None
         return config
+
+    @property
+    def slots(self) -> int:
+        """How many tasks a process may run at once."""
+        return self.threads + self.async_tasks
 
     def served_queues(self) -> ServedQueues:
         return ServedQueues.of(self.queues, self.exclude_queues)

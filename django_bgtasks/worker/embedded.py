@@ -8,7 +8,7 @@ from django_bgtasks import registry
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.hosting import Hosted
 
-_SAFE_POINT_PATIENCE = 1.0
+_SAFE_POINT_TIMEOUT = 1.0
 
 
 class Worker(Hosted):
@@ -55,7 +55,7 @@ class Worker(Hosted):
             return False
         if not self.wait(self.config.grace):
             self._engine.interrupt_running()
-        return self.wait(_SAFE_POINT_PATIENCE)
+        return self.wait(_SAFE_POINT_TIMEOUT)
 
     def drain(self) -> None:
         if self.is_running:

@@ -16,11 +16,11 @@ logger = logging.getLogger(__name__)
 
 
 class EmbeddedEngine:
-    """One run of a `Worker`, from its start to its stop."""
+    """Runs a `Worker` once, from its start to its stop."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._shared = SharedState(config.threads + config.async_tasks)
+        self._shared = SharedState(config.slots)
         self._maintenance = maintenance = Maintenance(
             config, self._on_lost, on_registered=lambda: self._engine.hint(notify.ANY_QUEUE)
         )

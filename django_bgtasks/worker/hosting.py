@@ -16,7 +16,7 @@ from django_bgtasks.worker import logs
 
 
 class Hosted:
-    """The base of `Worker` and `Poller`. It runs on a thread of its own, or on the caller's."""
+    """Runs a `Worker` or a `Poller`, on a thread of its own or on the caller's."""
 
     def __init__(self) -> None:
         self._starting = threading.Lock()

@@ -48,7 +48,7 @@ _RULES = {
 
 
 class Poller(Hosted):
-    """A function or class decorated with `@poller`. Calling it calls the original."""
+    """Wraps a function or class decorated with `@poller`. Calling it calls the original."""
 
     alters_data = True
 
@@ -117,7 +117,7 @@ class Poller(Hosted):
 
 
 class PollerThread(Loop):
-    """One of a poller's threads, with an instance, connections and an event loop of its own."""
+    """Polls on one thread, with an instance, connections and an event loop of its own."""
 
     def __init__(self, poller: Poller) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""The process that `run_bgtasks` starts: it keeps children alive and does the housekeeping."""
+"""Runs the main process of `run_bgtasks`, which keeps children alive and does housekeeping."""

@@ -1,4 +1,4 @@
-"""Is the script that a fresh child runs: `bootstrap.py manage.py run_bgtasks ...`.
+"""Starts a fresh child, which runs it as `bootstrap.py manage.py run_bgtasks ...`.
 
 It runs the project's own entry point, so the child gets whatever set-up a command gets. That
 set-up may have to come before Django is imported, so this imports only the standard library.

@@ -79,7 +79,7 @@ def _receive_spec(pipe: Connection, memory: int) -> ChildSpec:
     except (EOFError, OSError):
         # The supervisor has died, or has given up on this process.
         os._exit(1)
-    shared = SharedState(fields["config"].threads + fields["config"].async_tasks)
+    shared = SharedState(fields["config"].slots)
     handles.share(shared, memory)
     os.close(memory)
     return ChildSpec(**fields | {"shared": shared})

@@ -18,7 +18,7 @@ from django_bgtasks.worker.supervisor import killed, messages
 
 
 class SupervisorPipe:
-    """The child's end of the pipe to its supervisor. Any thread may send."""
+    """Holds the child's end of the pipe to its supervisor. Any thread may send."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
@@ -55,10 +55,10 @@ class SupervisorPipe:
 
 
 class ChildEngine:
-    """A child's engine. The first child also declares the schedules and hosts the pollers."""
+    """Runs a child's engine. Child number 0 also declares the schedules and hosts the pollers."""
 
     def __init__(self, spec: messages.ChildSpec, pipe: Connection) -> None:
-        self._config, self._is_first = spec.config, spec.number == 0
+        self._config, self._is_primary = spec.config, spec.number == 0
         self._missed = spec.missed
         self._supervisor = SupervisorPipe(pipe)
         self._engine = Engine(
@@ -66,7 +66,7 @@ class ChildEngine:
             spec.worker_id,
             spec.shared,
             on_housekeeping=self._wake_housekeeper,
-            on_declared=self._report_declared if self._is_first else None,
+            on_declared=self._report_declared if self._is_primary else None,
             supervisor=self._supervisor,
             suspect=spec.suspect,
         )
@@ -82,7 +82,7 @@ class ChildEngine:
 
     def _run_tasks(self) -> None:
         force.prepare_to_wake()
-        hosted = pollers.start_all() if self._is_first and not self._config.burst else []
+        hosted = pollers.start_all() if self._is_primary and not self._config.burst else []
         self._engine.lifecycle.when_claiming_stops(*(each.drain for each in hosted))
         self._engine.run()
         pollers.stop_all(hosted, self._config.grace)

@@ -13,7 +13,7 @@ _COMMAND = "run_bgtasks"
 
 @dataclass(frozen=True)
 class EntryPoint:
-    """A script's path or a module's name, and the arguments that make it run a worker."""
+    """Holds a script's path or a module's name, and the arguments that make it run a worker."""
 
     target: str
     arguments: list[str]

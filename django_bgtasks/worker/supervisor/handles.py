@@ -15,7 +15,7 @@ if sys.platform == "win32":
 
 
 class Handles(NamedTuple):
-    """A child's file descriptors, or on Windows its handles."""
+    """Holds a child's file descriptors, or on Windows its handles."""
 
     pipe: int
     # A file that holds the `SharedState`.

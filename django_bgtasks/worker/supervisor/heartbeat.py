@@ -57,8 +57,8 @@ class Heartbeat(DatabaseLoop):
         self._steady_from = monotonic() + settings.DEAD_AFTER / 2
         self._has_beaten = False
 
-    def add(self, worker_id: int, pid: int, deadlines: SharedState) -> None:
-        self._processes[worker_id] = pid, deadlines
+    def add(self, worker_id: int, pid: int, shared: SharedState) -> None:
+        self._processes[worker_id] = pid, shared
         self.wake()
 
     def mark_stopping(self, worker_id: int) -> None:

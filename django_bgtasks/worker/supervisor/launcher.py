@@ -11,6 +11,7 @@ from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from subprocess import Popen
+from typing import NamedTuple
 
 from django_bgtasks.worker.supervisor import bootstrap, handles, messages
 from django_bgtasks.worker.supervisor.entry_point import EntryPoint
@@ -22,7 +23,7 @@ _template: Template | None = None
 
 
 class Fork:
-    """A child that the template has made, with as much of `Popen` as the supervisor needs."""
+    """Gives a child that the template has made as much of `Popen` as the supervisor needs."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -40,16 +41,13 @@ class Fork:
             os.kill(self.pid, signal.SIGTERM)
 
 
-class Process:
-    """A child, however it was started. Its `sentinel` becomes readable when it ends."""
+class Launched(NamedTuple):
+    """Holds a child, however it was started, and the supervisor's ends of its connections."""
 
-    def __init__(self, process: Popen[bytes] | Fork, sentinel: Connection) -> None:
-        self.pid, self.sentinel, self.terminate = process.pid, sentinel, process.terminate
-        self._process = process
-
-    @property
-    def exitcode(self) -> int | None:
-        return self._process.poll()
+    process: Popen[bytes] | Fork
+    pipe: Connection
+    # It becomes readable when the child ends.
+    sentinel: Connection
 
 
 @contextmanager
@@ -68,8 +66,7 @@ def is_loading() -> bool:
     return _template is not None and _template.is_loading
 
 
-def start(spec: messages.ChildSpec) -> tuple[Process, Connection]:
-    """Start a child. Return it, and the supervisor's end of the pipe to it."""
+def start(spec: messages.ChildSpec) -> Launched:
     global _template
     afresh = partial(_start_afresh, spec)
     if sys.platform != "linux" or spec.config.reload:
@@ -95,15 +92,15 @@ def _drop_template() -> None:
 
 def _connect(
     spec: messages.ChildSpec, create: Callable[[Handles], Popen[bytes] | Fork]
-) -> tuple[Process, Connection]:
+) -> Launched:
     (pipe, their_pipe), (sentinel, lifeline) = Pipe(), Pipe()
     with their_pipe, lifeline, open(handles.new_memory(), "rb") as memory:
         handles.share(spec.shared, memory.fileno())
         process = create(handles.to_pass(their_pipe.fileno(), memory.fileno(), lifeline.fileno()))
-        _kill_when_cut(lifeline, process.pid)
+        _kill_with_supervisor(lifeline, process.pid)
         # The child waits for this, and makes its own `shared` over the same memory.
         pipe.send(vars(spec) | {"shared": None})
-    return Process(process, sentinel), pipe
+    return Launched(process, pipe, sentinel)
 
 
 def _start_afresh(
@@ -137,7 +134,7 @@ def _start_afresh(
     return Popen(command, env=env, stdin=stdin, pass_fds=descriptors, start_new_session=True)
 
 
-def _kill_when_cut(lifeline: Connection, pid: int) -> None:
+def _kill_with_supervisor(lifeline: Connection, pid: int) -> None:
     """Have the kernel kill the child's group when the supervisor dies. That needs no GIL."""
     if sys.platform == "linux":
         import fcntl

@@ -51,9 +51,9 @@ class Maintenance:
             logger.warning("Stopping without the database. Another worker will recover the tasks.")
         stop_all(*self._loops)
 
-    def add_worker(self, worker_id: int, pid: int, deadlines: SharedState) -> None:
+    def add_worker(self, worker_id: int, pid: int, shared: SharedState) -> None:
         """Register a worker process, and send its heartbeats from now on."""
-        self._heartbeat.add(worker_id, pid, deadlines)
+        self._heartbeat.add(worker_id, pid, shared)
 
     def mark_stopping(self, worker_id: int) -> None:
         """Record that a worker claims no more tasks."""
@@ -67,7 +67,7 @@ class Maintenance:
         """Start firing schedules. Call this once the code's own schedules have been declared."""
         self._housekeeper.enable_schedules()
 
-    def settle(self, worker_id: int, judge: OutcomeOf) -> None:
-        """Release the tasks of a worker that has exited. `judge` gives the outcome of each."""
-        self._reaper.add_exited(worker_id, judge)
+    def settle(self, worker_id: int, outcome_of: OutcomeOf) -> None:
+        """Release the tasks of a worker that has exited. `outcome_of` says how each ended."""
+        self._reaper.add_exited(worker_id, outcome_of)
         self._housekeeper.wake()

@@ -9,7 +9,7 @@ from django_bgtasks.worker.engine.shared_state import Deadline, SharedState
 
 @dataclass(frozen=True)
 class ChildSpec:
-    """What a child is started with."""
+    """Holds what a child is started with."""
 
     config: Config
     verbosity: int

@@ -19,7 +19,7 @@ from django_bgtasks.worker.engine.shared_state import Deadline
 from django_bgtasks.worker.supervisor import launcher, messages
 
 # How long a child gets to begin its dump of stacks, and how long a pause ends that.
-_DUMP_PATIENCE, _DUMP_PAUSE = 0.5, 0.05
+_DUMP_TIMEOUT, _DUMP_PAUSE = 0.5, 0.05
 _MOST_UNDELIVERED = 100_000
 
 
@@ -40,7 +40,7 @@ class UndeliveredTasks:
 
 
 class ChildProcess:
-    """A child process, as its supervisor sees it."""
+    """Lets the supervisor talk to one child, stop it, and learn what it left unfinished."""
 
     def __init__(self, spec: messages.ChildSpec, undelivered: UndeliveredTasks) -> None:
         self.spec = spec
@@ -51,15 +51,15 @@ class ChildProcess:
         self._overdue: dict[int, Deadline] = {}
         # Where its tasks were stuck, by task id.
         self.tracebacks: dict[int, str] = {}
-        self._process, self.pipe = launcher.start(spec)
-        self.pid, self.sentinel = self._process.pid, self._process.sentinel
+        self._process, self.pipe, self.sentinel = launcher.start(spec)
+        self.pid = self._process.pid
         if sys.platform != "win32":
             # A child that cannot read, being frozen or without the GIL, must not hold anyone up.
             os.set_blocking(self.pipe.fileno(), False)
 
     @property
     def exit_code(self) -> int | None:
-        return self._process.exitcode
+        return self._process.poll()
 
     def send(self, message: messages.ToChild) -> None:
         with suppress(OSError):
@@ -155,7 +155,7 @@ class ChildProcess:
         if sys.platform != "win32":
             with suppress(OSError):
                 os.kill(self.pid, signal.SIGVTALRM)
-                deadline = monotonic() + _DUMP_PATIENCE
+                deadline = monotonic() + _DUMP_TIMEOUT
                 while monotonic() < deadline:
                     if wait([self.pipe], _DUMP_PAUSE):
                         dump += os.read(self.pipe.fileno(), 2**16)

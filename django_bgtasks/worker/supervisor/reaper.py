@@ -28,15 +28,15 @@ class Reaper:
     def has_exited_workers(self) -> bool:
         return bool(self._exited)
 
-    def add_exited(self, worker_id: int, judge: workers.OutcomeOf) -> None:
+    def add_exited(self, worker_id: int, outcome_of: workers.OutcomeOf) -> None:
         """Note, from any thread, that one of this host's workers has exited."""
-        self._exited.setdefault(worker_id, judge)
+        self._exited.setdefault(worker_id, outcome_of)
 
     def release_exited(self) -> None:
         """Release the tasks of the workers that have exited, and remove their rows."""
         self._report_failures()
-        for worker_id, judge in self._exited.copy().items():
-            if self._release(worker_id, judge):
+        for worker_id, outcome_of in self._exited.copy().items():
+            if self._release(worker_id, outcome_of):
                 self._heartbeat.remove(worker_id)
                 workers.unregister(worker_id)
                 del self._exited[worker_id]
@@ -63,9 +63,9 @@ class Reaper:
         if all(released):
             self._look_for_orphans_at = monotonic() + settings.DEAD_AFTER / 3
 
-    def _release(self, worker_id: int, judge: workers.OutcomeOf) -> bool:
+    def _release(self, worker_id: int, outcome_of: workers.OutcomeOf) -> bool:
         """Release one worker's tasks. Return False if some were locked, and need another try."""
-        count, _, has_locked = workers.release(worker_id, judge, failed=self._failures)
+        count, _, has_locked = workers.release(worker_id, outcome_of, failed=self._failures)
         if count:
             plural = "" if count == 1 else "s"
             logger.warning("Took back %d task%s from a process that has ended.", count, plural)

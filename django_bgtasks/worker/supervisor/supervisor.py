@@ -24,9 +24,9 @@ logger = logging.getLogger(__name__)
 _TICK = 0.5
 # A child deals with a timeout itself within this time, unless a task holds the GIL.
 _UNRESPONSIVE_AFTER = 3.0
-_EXIT_PATIENCE = 5.0
+_EXIT_TIMEOUT = 5.0
 # How long the receivers of a killed attempt's signal get, the project's import included.
-_SIGNAL_PATIENCE = 60.0
+_SIGNAL_TIMEOUT = 60.0
 # Even with no grace, a child gets a moment to hand back what it has not begun.
 _LEAST_GRACE = 0.25
 # A wrapper such as `timeout` or `uv run` passes on a signal that has come straight here too.
@@ -113,14 +113,14 @@ class Supervisor:
         missed: tuple[Deadline, ...] = (),
     ) -> None:
         config, worker_id = self.config, new_worker_id()
-        shared = SharedState(config.threads + config.async_tasks)
+        shared = SharedState(config.slots)
         is_first = number == 0 and not self._has_had_first
         spec = messages.ChildSpec(
             config, self.verbosity, worker_id, shared, number, suspect, missed, is_first
         )
         self.children.append(child := ChildProcess(spec, self._undelivered))
         if missed:
-            child.kill_within(_EXIT_PATIENCE if self._signals else _SIGNAL_PATIENCE)
+            child.kill_within(_EXIT_TIMEOUT if self._signals else _SIGNAL_TIMEOUT)
         else:
             self._maintenance.add_worker(worker_id, child.pid, shared)
 
@@ -130,7 +130,7 @@ class Supervisor:
         for message in child.receive():
             self._answer(child, message)
         if self._is_patient and child.spec.shared.must_finish and not child.is_done:
-            child.kill_at = max(child.kill_at, monotonic() + _EXIT_PATIENCE)
+            child.kill_at = max(child.kill_at, monotonic() + _EXIT_TIMEOUT)
         if has_exited:
             self._on_exit(child)
         elif self._signals > 1 or monotonic() >= child.kill_at:
@@ -167,7 +167,7 @@ class Supervisor:
                 self._isolate(suspect)
             case messages.Done():
                 # A thread that a task left behind must not keep the process alive.
-                child.kill_within(_EXIT_PATIENCE)
+                child.kill_within(_EXIT_TIMEOUT)
 
     def _replace(self, child: ChildProcess, delay: float = 0.0) -> None:
         if child.is_replaced:
@@ -225,7 +225,7 @@ class Supervisor:
     def _kill_children(self) -> None:
         for child in self.children:
             child.kill()
-            wait([child.sentinel], _EXIT_PATIENCE)
+            wait([child.sentinel], _EXIT_TIMEOUT)
             self._settle(child)
 
     def _wait(self, seconds: float) -> None:

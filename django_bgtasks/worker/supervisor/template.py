@@ -27,12 +27,12 @@ logger = logging.getLogger(__name__)
 NAME = "bgtask-template"
 _OWN_NAME = Path("/proc/self/comm")
 _UNSAFE = b"unsafe"
-_FORK_PATIENCE = 5.0
+_FORK_TIMEOUT = 5.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Template:
-    """The supervisor's end of the link to a template."""
+    """Holds the supervisor's end of the link to a template, and asks it for forks."""
 
     def __init__(self) -> None:
         self._link, self.their_link = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -52,7 +52,7 @@ class Template:
         """Return the pid of a new child, or raise `ChildProcessError`."""
         _adopt_orphans(True)
         try:
-            self._link.settimeout(_FORK_PATIENCE)
+            self._link.settimeout(_FORK_TIMEOUT)
             socket.send_fds(self._link, [b"fork"], handles)
             return int(self._link.recv(16))
         except (OSError, ValueError) as error:
@@ -65,7 +65,7 @@ class Template:
         if self._process:
             with suppress(psutil.Error):
                 self._process.kill()
-                self._process.wait(_FORK_PATIENCE)
+                self._process.wait(_FORK_TIMEOUT)
 
     def _await_load(self) -> None:
         # There is no pid if the child has died, or has found a fork unsafe.
