@@ -26,7 +26,7 @@ from django_bgtasks.db import clock
 from django_bgtasks.exceptions import Unresumable
 from django_bgtasks.scheduling.durations import to_seconds
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.store.checkpoints import MAIN, value_name
+from django_bgtasks.store.checkpoints import MAIN
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -176,7 +176,7 @@ class TaskContext:
 
         Until it is sent the attempt ends, as for `sleep`. `key` tells several calls apart.
         """
-        name = value_name(name)
+        name = validators.value_name(name)
         seconds = None if timeout is None else _seconds_of(timeout, "timeout")
         if not isinstance(key, str | int | None):
             raise TypeError(f"A wait's key must be a string or a whole number, not {key!r}.")
