@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from django_bgtasks import validators
 from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.dialect import Parameters
@@ -47,14 +46,6 @@ class Held(NamedTuple):
     id: int
     counts: Setbacks
     terms: str | None
-
-
-def value_name(name: object, what: str = "A value's name") -> str:
-    """Return the one form of a name that a sender and a task may type differently."""
-    text = validators.text(validators.NAME_LENGTH)
-    if not (cleaned := text(" ".join(text(name, what).casefold().split()), what)):
-        raise ValueError(f"{what} cannot be empty.")
-    return cleaned
 
 
 def read(task_id: int, name: str) -> str | None:

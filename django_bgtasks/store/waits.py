@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from django_bgtasks import codec
+from django_bgtasks import codec, validators
 from django_bgtasks.conf import settings
 from django_bgtasks.db import notify, queue_dialect
 from django_bgtasks.db.alias import queue_alias, queue_connection
@@ -26,7 +26,7 @@ from django_bgtasks.models import ActionRecord, Task
 from django_bgtasks.status import CANCELLABLE, SUSPENDED, WaitingFor
 from django_bgtasks.store import action_records, checkpoints, eager, transitions
 from django_bgtasks.store.attempt import Attempt
-from django_bgtasks.store.checkpoints import Entry, Setbacks, value_name
+from django_bgtasks.store.checkpoints import Entry, Setbacks
 from django_bgtasks.store.transitions import LockedTask
 
 # The checkpoint of a sleep that has ended, or of a wait that timed out. No value encodes to it.
@@ -57,7 +57,7 @@ class _DueRow(NamedTuple):
 
 def send(tasks: QuerySet[Task], name: str, value: object) -> int:
     """Give a value to each task that has neither succeeded nor been cancelled. Return how many."""
-    name, text = value_name(name), codec.encode(value)
+    name, text = validators.value_name(name), codec.encode(value)
     rows = tasks.using(queue_alias()).values_list("pk", "status")
     ids = sorted({task_id for task_id, status in rows if status in CANCELLABLE})
     if ids:

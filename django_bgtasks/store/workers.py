@@ -72,10 +72,10 @@ def release(
     outcome_of: OutcomeOf,
     keep: Collection[tuple[int, int]] = (),
     failed: list[Failure] | None = None,
-) -> tuple[int, list[Failure], bool]:
+) -> tuple[int, bool]:
     """Take a worker's running tasks from it, except those whose id and token are in `keep`.
 
-    Return how many, the tasks that this failed, and whether locked rows are left for another try.
+    Return how many, and whether locked rows are left for another try.
     Failures are added to `failed` before each commit, so the caller has them even if this raises.
     """
     failed = [] if failed is None else failed
@@ -85,7 +85,7 @@ def release(
     for batch in batches(claims):
         settled, locked = _release(dict(batch), outcome_of, failed)
         count, skipped = count + settled, skipped + locked
-    return count, failed, bool(skipped)
+    return count, bool(skipped)
 
 
 @transactional

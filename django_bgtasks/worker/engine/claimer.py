@@ -109,7 +109,7 @@ class Claimer:
     def hand_back_undelivered(self) -> int:
         """Hand back the tasks that run in this worker's name but never reached it. Count them."""
         received = [(attempt.id, attempt.claim.token) for attempt in self._held.attempts.copy()]
-        count, _, _ = workers.release(
+        count, _ = workers.release(
             self._lifecycle.worker_id, lambda row: HANDED_BACK, keep=received
         )
         return count

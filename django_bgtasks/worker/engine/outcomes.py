@@ -20,7 +20,7 @@ from django_bgtasks.exceptions import (
 )
 from django_bgtasks.scheduling import backoff
 from django_bgtasks.store.attempt import SUCCEEDED, Attempt, Outcome, Problem, RunOptions, Verdict
-from django_bgtasks.worker.logs import logger, repeats
+from django_bgtasks.worker.logs import log_failure, logger
 from django_bgtasks.worker.reused_connection import NoConnection
 
 # Stands in for a `backoff` function that is broken, or that a killed process could not call.
@@ -145,7 +145,7 @@ def _retry(attempt: Attempt, error: BaseException, problem: Problem) -> Outcome:
     delay = error.delay if isinstance(error, Retry) else None
     if delay is None:
         delay = retry_delay(attempt)
-    _log_failure(logging.WARNING, attempt, error, problem, f", and runs again in {delay:.3g} s")
+    _log_failure(logging.WARNING, attempt, error, problem, delay)
     return Outcome(Verdict.RETRY, problem=problem, delay=delay)
 
 
@@ -157,17 +157,11 @@ def _fail(attempt: Attempt, error: BaseException, problem: Problem) -> Outcome:
 
 
 def _log_failure(
-    level: int, attempt: Attempt, error: BaseException, problem: Problem, retry_note: str = ""
+    level: int, attempt: Attempt, error: BaseException, problem: Problem, delay: float | None = None
 ) -> None:
-    if (note := repeats.note_for(level, attempt.name, problem.type)) is None:
-        return
-    logger.log(
-        level,
-        "%s #%d failed on attempt %d%s: %s: %s",
-        *(attempt.name, attempt.id, attempt.number, retry_note + note),
-        *(problem.type, problem.message),
-        exc_info=None if isinstance(error, Fail | Retry) and error.__cause__ is None else error,
-        extra={"bgtask_error": problem.type},
+    shown = None if isinstance(error, Fail | Retry) and error.__cause__ is None else error
+    log_failure(
+        level, attempt.name, attempt.id, attempt.number, problem, error=shown, retry_delay=delay
     )
 
 

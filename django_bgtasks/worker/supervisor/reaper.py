@@ -65,7 +65,7 @@ class Reaper:
 
     def _release(self, worker_id: int, outcome_of: workers.OutcomeOf) -> bool:
         """Release one worker's tasks. Return False if some were locked, and need another try."""
-        count, _, has_locked = workers.release(worker_id, outcome_of, failed=self._failures)
+        count, has_locked = workers.release(worker_id, outcome_of, failed=self._failures)
         if count:
             plural = "" if count == 1 else "s"
             logger.warning("Took back %d task%s from a process that has ended.", count, plural)
