@@ -3,8 +3,10 @@
 import statistics
 import subprocess
 import sys
+from base64 import b64encode
 from io import StringIO
 from time import perf_counter
+from urllib.parse import quote
 
 from django.core.management import call_command
 from django.db import transaction
@@ -71,9 +73,10 @@ def rest(trial):
         for status in ("cancelled", "ready"):
             call(client.patch, f"tasks/{failed.pk}", {"status": status})
 
+    middle = quote(b64encode(f"p={trial.size // 2}".encode()))
     reads = {
         "list": "tasks",
-        "middle page": f"tasks?cursor={trial.size // 2}",
+        "middle page": f"tasks?cursor={middle}",
         "failed": "tasks?status=failed",
         "no match": "tasks?search=nothing",
         "read": f"tasks/{failed.pk}",
