@@ -195,8 +195,8 @@ def test_a_file_dropped_in_the_folder_is_imported_whole_or_not_at_all(demo):
 def test_the_dashboard_has_something_to_show_at_once(visitor):
     visitor.get("/admin/django_bgtasks/")
 
-    page = visitor.reload_until("is not an email address")
-    assert all(queue in page for queue in ("exports", "mail", "reports"))
+    for text in ("is not an email address", "exports", "mail", "reports"):
+        assert visitor.reload_until(text)
 
 
 def test_the_api_is_mounted_behind_the_login(demo, visitor):

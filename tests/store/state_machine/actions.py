@@ -152,7 +152,9 @@ class Actions(Mirror):
             if task.can_go_on:
                 assert found == (task.values.pop(0) if task.wait == "value" and task.values else "")
                 assert waits.poll(attempt, request) == found
-                task.wait, task.is_time_up, task.failures, task.crashes = None, False, 0, 0
+                if not task.has_slept:
+                    task.failures = task.crashes = 0
+                task.wait, task.is_time_up, task.has_slept = None, False, False
                 task.waits_passed += 1
             else:
                 assert isinstance(found, int)
@@ -172,12 +174,16 @@ class Actions(Mirror):
         assert waits.end_sleeps(self.rows(*tasks)) == len(asleep)
         for task in asleep:
             task.is_time_up = True
+            task.end_wait()
             self.model.move(task, task.next_stop)
 
     def run_out_of_time(self, tasks):
         for task in tasks:
-            assert Wait.objects.filter(task_id=task.id).update(due_at=Now(-LONG)) == 1
+            waits_left = Wait.objects.filter(task_id=task.id).update(due_at=Now(-LONG))
+            assert waits_left == (not task.has_slept)
             task.is_time_up = True
+            if task.state == "sleep":
+                task.end_wait()
         self.do_chore("waits")
 
     def crash(self, worker_id):

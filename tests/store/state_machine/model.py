@@ -61,6 +61,8 @@ class Task:
     # The kind of wait that it has begun and not got past, and how many it has got past.
     wait: str | None = None
     is_time_up: bool = False
+    # Its sleep has become a checkpoint, though it has not run since.
+    has_slept: bool = False
     waits_passed: int = 0
     # The values that were sent to it and not yet taken.
     values: list[str] = field(default_factory=list)
@@ -89,6 +91,11 @@ class Task:
     @property
     def can_go_on(self):
         return self.is_time_up or (self.wait == "value" and bool(self.values))
+
+    def end_wait(self):
+        """A sleep is stored as it ends, which is progress."""
+        if self.wait == "sleep":
+            self.has_slept, self.failures, self.crashes = True, 0, 0
 
     @property
     def needs_care(self):
@@ -182,6 +189,8 @@ class Model:
         elif outcome.wait_id and not task.can_go_on:
             task.is_due, state = True, task.wait
         else:
+            if outcome.wait_id:
+                task.end_wait()
             task.is_due = not outcome.delay
             state = task.next_stop
         self.move(task, state)

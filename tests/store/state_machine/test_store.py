@@ -1,6 +1,6 @@
 """Random histories of the store, each step checked against the model.
 
-For a longer search: `STATE_MACHINE_EXAMPLES=2000 pytest tests/state_machine`.
+For a longer search: `STATE_MACHINE_EXAMPLES=2000 pytest tests/store/state_machine`.
 """
 
 import os
