@@ -25,17 +25,17 @@ def tasks():
     return import_module("benchmarks.contenders.celery")
 
 
-@comparison("celery-late", "Drain no-op Celery tasks with `acks_late`", brokers(30_000, 2_000))
+@comparison("celery-late", "Drain no-op Celery tasks with `acks_late`", brokers(15_000, 2_000))
 def drain_late(trial):
     return drain(trial, body="late_noop")
 
 
-@comparison("celery-drain", "Drain no-op Celery tasks, acknowledged early", brokers(30_000, 2_000))
+@comparison("celery-drain", "Drain no-op Celery tasks, acknowledged early", brokers(15_000, 2_000))
 def drain_early(trial):
     return drain(trial)
 
 
-@comparison("celery-orm", "Drain Celery tasks that do one ORM insert", brokers(6_000, 1_500))
+@comparison("celery-orm", "Drain Celery tasks that do one ORM insert", brokers(4_000, 1_500))
 def drain_orm(trial):
     return drain_inserts(trial)
 
