@@ -1,29 +1,26 @@
 """Reads the loop places that version 0.1 stored, so that its unfinished tasks go on from them.
 
-It named a place by the loop's call site and its items. The names here must stay as it made them.
+It named a place by the loop's name or call site, and by a digest of its items that some other
+loops shared. In doubt a loop starts over. The names here must stay as 0.1 made them.
 """
 
-import dis
 import re
-import sys
 from collections.abc import Collection, Iterator
-from functools import lru_cache
+from contextlib import suppress
 from hashlib import blake2b
 from itertools import islice
-from types import CodeType
 from typing import NamedTuple
 
 from django.core.exceptions import EmptyResultSet
 from django.db.models import QuerySet
 
 from django_bgtasks import codec
-from django_bgtasks.context.querysets import Rows
 from django_bgtasks.context.scopes import Scope
 from django_bgtasks.context.sources import Items, Position, Source
 from django_bgtasks.exceptions import Unstorable
 
-_CLOCK_READING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6}")
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+# The name of an unnamed loop's row, which begins with its function and its turn in that.
+_UNNAMED = re.compile(r"(loop [\w.<>]+:\d+) \w{32}")
 
 
 class OldPlace(NamedTuple):
@@ -38,57 +35,56 @@ class OldPlace(NamedTuple):
         return self.name, self.next_mark or cursor
 
 
-def call_site() -> str:
-    """Name the `iterate` call under way by its function, and its turn among that one's calls."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return _site(frame.f_code, frame.f_lasti)
-
-
-def find(scope: Scope, site: str, source: Source) -> OldPlace | None:
-    """Return the place that 0.1 stored for the loop that is about to begin, if it still fits."""
-    label = f"loop {site}"
-    kind = scope.row_name(label, _identity(source.given))
-    turn = scope.turns[kind] = scope.turns.get(kind, 0) + 1
-    name = scope.row_name(label, kind, turn)
-    if (text := scope.storage.read(name)) is None:
+def find(scope: Scope, name: str | None, source: Source) -> OldPlace | None:
+    """Return the place that 0.1 stored for the loop that is about to begin, unless in doubt."""
+    if not scope.storage.old_places or (identity := _identity(source.given)) is None:
         return None
-    stored = codec.decode(text)
-    position = Position(stored["done"], stored["total"], stored["mark"])
+    if name is None:
+        labels = {found[1] for row in scope.storage.old_places if (found := _UNNAMED.match(row))}
+    else:
+        labels = {f"loop {name}"}
+    rows = [
+        scope.row_name(label, scope.row_name(label, identity), turn)
+        for label in labels
+        for turn in (1, 2)
+    ]
+    rows = [row for row in rows if row in scope.storage.old_places]
+    # Each place goes to one loop at most.
+    places = [codec.decode(scope.storage.old_places.pop(row)) for row in rows]
+    if len(places) != 1:
+        return None
+    position = Position(places[0]["done"], places[0]["total"], places[0]["mark"])
+    if name is None and position.is_end:
+        return None  # The retry may have passed over the loop that finished.
     if not isinstance(source, Items):
-        return OldPlace(name, position)
-    marks = [None, *islice(_marks(source.given), position.done + 1), None]
-    if marks[position.done : position.done + 1] != [position.cursor]:
+        return OldPlace(rows[0], position)
+    marks = dict(islice(enumerate(_marks(source.given), 1), position.done + 1))
+    if marks.get(position.done) != position.cursor:
         return None
-    next_mark = marks[position.done + 1] if len(marks) > position.done + 1 else None
-    return OldPlace(name, position._replace(cursor=source.cursor_after(position.done)), next_mark)
+    position = position._replace(cursor=source.cursor_after(position.done))
+    return OldPlace(rows[0], position, marks.get(position.done + 1))
 
 
-@lru_cache(maxsize=1024)
-def _site(code: CodeType, offset: int) -> str:
-    before = [each for each in dis.get_instructions(code) if each.offset <= offset]
-    return f"{code.co_qualname}:{sum(each.argval in ('iterate', 'aiterate') for each in before)}"
-
-
-def _identity(given: Rows | Collection[object]) -> str:
+def _identity(given: Collection[object]) -> str | None:
+    """Return the digest that 0.1 made of a loop's items, if no other items could have had it."""
     if not isinstance(given, QuerySet):
-        return "".join(islice(_marks(given), 1))
+        return next(_marks(given), None)
     keys = given.values("pk")
     try:
         sql, params = keys.query.get_compiler(keys.db).as_sql()
     except EmptyResultSet:
-        return ""
-    values = [_CLOCK_READING.sub("", _ADDRESS.sub("", str(each))) for each in params]
-    return codec.fingerprint([keys.db, sql, sorted(values)])
+        return None
+    # It sorted the parameters, so two of one type may have changed places. It also erased times
+    # and addresses. Those stay in here, so that such a query matches no place.
+    if len({type(each) for each in params}) < len(set(map(repr, params))):
+        return None
+    return codec.fingerprint([keys.db, sql, sorted(map(str, params))])
 
 
 def _marks(items: Collection[object]) -> Iterator[str]:
+    """Yield a digest of the items so far, up to one that 0.1 knew only by how it prints."""
     so_far = blake2b(digest_size=16)
-    for item in items:
-        try:
-            text = codec.fingerprint(item)
-        except Unstorable:
-            text = _ADDRESS.sub("", repr(item))
-        so_far.update(text.encode(errors="surrogatepass") + b"\n")
-        yield so_far.hexdigest()
+    with suppress(Unstorable):
+        for item in items:
+            so_far.update(f"{codec.fingerprint(item)}\n".encode())
+            yield so_far.hexdigest()

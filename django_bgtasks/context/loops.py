@@ -29,18 +29,18 @@ MAX_NESTING = 50
 class Loop:
     """Moves one loop's place on as its items finish. Only `open`, `save` and `finish` query."""
 
-    def __init__(self, scope: Scope, name: str | None, site: str | None, save_every: float) -> None:
+    def __init__(self, scope: Scope, name: str | None, save_every: float) -> None:
         if scope.loop is not None and len(scope.enclosing_loops()) >= MAX_NESTING:
             scope = scope.assume_break(Unresumable(f"Loops nest at most {MAX_NESTING} deep."))
         self._scope, self._storage, self._attempt = scope, scope.storage, scope.storage.attempt
-        self._name, self._site, self._save_every = name, site, save_every
+        self._name, self._save_every = name, save_every
         self._reports_progress = not scope.enclosing_loops()
 
     def open(self, source: Source) -> Iterator[Chunk]:
         """Decide where the loop starts, and return its items from there."""
         state, unused = matching.begin_loop(self._scope, self._name, source)
         self._state, place = state, state.place
-        self._old = old = format_1.find(self._scope, self._site, source) if self._site else None
+        self._old = old = format_1.find(self._scope, self._name, source)
         if old and not state.has_resumed:
             place.position = old.position
         if isinstance(source, PinnedRows):
@@ -132,9 +132,6 @@ class Iteration(Generic[T]):
 
     def __init__(self, top: Scope | None, source: Source, name: str | None, save_every: float):
         self._top, self._source, self._name, self._save_every = top, source, name, save_every
-        # Only a retry can have a place that 0.1 stored.
-        is_retry = top is not None and top.storage.attempt.number > 1
-        self._site = (name or format_1.call_site()) if is_retry else None
 
     def __length_hint__(self) -> int:
         """Keep no place for `list()` and its like, which take every item before any is done."""
@@ -167,9 +164,7 @@ class Iteration(Generic[T]):
             await sync_to_async(loop.finish)()
 
     def _new_loop(self) -> Loop | None:
-        if self._top is None:
-            return None
-        return Loop(self._top.current(), self._name, self._site, self._save_every)
+        return Loop(self._top.current(), self._name, self._save_every) if self._top else None
 
     def _open(self, loop: Loop | None) -> Iterator[Chunk]:
         if loop:

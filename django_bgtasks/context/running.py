@@ -161,6 +161,7 @@ class TaskContext:
 
     async def asleep(self, name: str, duration: float | timedelta | datetime) -> None:
         if self._attempt is None:
+            _label(name)
             await asyncio.sleep(_seconds_of(duration, "A sleep's duration"))
         else:
             await sync_to_async(self.sleep)(name, duration)

@@ -44,8 +44,6 @@ class Scope:
         self.ended_loops: list[LoopState] = []
         # The places that earlier attempts stored here and no loop has taken, by group and name.
         self.stored_places: dict[str, dict[str, Place]] = {}
-        # How often each loop has begun right here, by the name that `format_1` gives it.
-        self.turns: dict[str, int] = {}
         # A hash of the steps and loops begun right here, in any order.
         self.history = 0
         self._begun: set[str] = set()

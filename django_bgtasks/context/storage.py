@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 from django.db import InterfaceError, OperationalError, connections, transaction
@@ -73,6 +73,13 @@ class Storage:
         if (text := self._known.get(name)) is not None:
             return text
         return self._with_retries(partial(checkpoints.read, self.attempt.id, name))
+
+    @cached_property
+    def old_places(self) -> dict[str, str]:
+        """The loop places that 0.1 stored and that no loop of this attempt has taken, by name."""
+        if self.attempt.number == 1:
+            return {}
+        return self._with_retries(partial(checkpoints.read_old_places, self.attempt.id))
 
     def read_group(self, group: str) -> dict[str, str]:
         return self._with_retries(partial(checkpoints.read_group, self.attempt.id, group))

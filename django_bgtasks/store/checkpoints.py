@@ -67,6 +67,14 @@ def read_group(task_id: int, group: str) -> dict[str, str]:
     return dict(fetch(sql, [task_id, group]))
 
 
+def read_old_places(task_id: int) -> dict[str, str]:
+    """Return the loop places that 0.1 stored. They are JSON objects, and later ones are lists."""
+    sql = """
+        SELECT name, value FROM bgtasks_checkpoint
+        WHERE task_id = %s AND scope <> '' AND value LIKE %s"""
+    return dict(fetch(sql, [task_id, "{%"]))
+
+
 def setbacks(task_id: int) -> Setbacks:
     rows = fetch("SELECT failures, crashes FROM bgtasks_task WHERE id = %s", [task_id])
     return Setbacks(*next(iter(rows), ()))

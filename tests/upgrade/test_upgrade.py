@@ -49,6 +49,8 @@ def test_everything_opens_unchanged_and_finishes(old, old_worker, new, ledger):
     assert new.call("read") == before
     new.start("run_bgtasks")
     finish(new, ledger)
+    done = {entry.what for entry in ledger.entries("swapped")}
+    assert done >= {f"{first} {title}" for first in "xy" for title in "abcd"}
 
 
 def test_the_released_site_and_worker_go_on_after_the_migration(old, old_worker, new, ledger):

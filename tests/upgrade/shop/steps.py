@@ -43,6 +43,7 @@ def fill():
     Book.objects.bulk_create(Book(title=title) for title in "abcd")
     enqueue_many(tasks.echo.using(ref="ran").prepare(each) for each in values())
     enqueue_many(tasks.export.using(ref=kind).prepare(kind) for kind in ("keys", "ordered", "list"))
+    tasks.swapped.enqueue()
     failed = tasks.fragile.using(ref="failed").enqueue()
     retrying = tasks.retrying.using(ref="retrying").enqueue()
     tasks.gather.using(ref="dependant", depends_on=[failed, retrying]).enqueue()
@@ -54,7 +55,7 @@ def fill():
 
 
 def has_settled():
-    counts = {"failed": 4, "scheduled": 1, "running": 1, "ready": 0, "waiting": 3}
+    counts = {"failed": 5, "scheduled": 1, "running": 1, "ready": 0, "waiting": 3}
     found = {status: Task.objects.filter(status=status).count() for status in counts}
     return found == counts and Tally.objects.exists()
 

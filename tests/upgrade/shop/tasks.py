@@ -91,7 +91,7 @@ def work(what):
 def export(kind):
     """Each kind of loop stops in its third item, between two steps and inside another loop."""
     task = current_task()
-    books = Book.objects.filter(title__in=["a", "b", "c", "d"])
+    books = Book.objects.exclude(title="written once")
     items = {"keys": books, "ordered": books.order_by("-title"), "list": list("abcd")}[kind]
     token = task.step("login", work, f"{kind} login")
     if task.last_checkpoint is None:
@@ -105,3 +105,15 @@ def export(kind):
                 fail_until_mended()
             work(f"{kind} {item}{part}")
     return token, task.last_checkpoint
+
+
+@background_task(retries=0)
+def swapped():
+    """0.1 gave these two loops one place, and the retry meets them in the other order."""
+    task = current_task()
+    pairs = [("x", "y"), ("y", "x")]
+    for first, second in pairs if task.attempt == 1 else pairs[::-1]:
+        for book in task.iterate(Book.objects.exclude(title=first).exclude(title=second)):
+            if book.title == "c":
+                fail_until_mended()
+            record("swapped", what=f"{first} {book}")
