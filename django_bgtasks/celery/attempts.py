@@ -36,7 +36,7 @@ REVOKED = "The task was revoked before it began."
 HOSTNAME = control.node_name(socket.gethostname())
 _UNSET = object()
 _NO_LIMIT = nullcontext()
-_TRUSTED_FOR, _OUTAGE_PATIENCE = 0.5, 30.0
+_TRUSTED_FOR, _OUTAGE_TIMEOUT = 0.5, 30.0
 # An error that looks like an outage may come every time, so a task runs again only this often.
 _OUTAGES = 3
 
@@ -99,7 +99,7 @@ def check_connection() -> None:
     if run is None or (now := real_monotonic()) < run.connected_at + _TRUSTED_FOR:
         return
     db = queue_connection()
-    while not db.in_atomic_block and real_monotonic() < now + _OUTAGE_PATIENCE:
+    while not db.in_atomic_block and real_monotonic() < now + _OUTAGE_TIMEOUT:
         with suppress(Error):
             db.ensure_connection()
             if db.is_usable():

@@ -17,7 +17,7 @@ class Wake(TaskAction):
     """Ends sleeps."""
 
     help = "End the sleeps of tasks, so that they go on now."
-    verb, past_tense = "wake", "Woken"
+    verb, past_tense = "wake", "Woke"
     apply = waits.end_sleeps
     statuses = default_statuses = (Status.WAITING,)
     condition = Q(waiting_for=WaitingFor.SLEEP)

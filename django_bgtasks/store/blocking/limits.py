@@ -83,15 +83,14 @@ def key_column() -> str:
     return queue_connection().ops.quote_name("key")
 
 
-def declare(calls: Collection[Call]) -> list[str | None]:
-    """Request admission for new calls, stating their tasks' limits. Return each call's key."""
+def declare(calls: Collection[Call]) -> None:
+    """Request admission for new calls, stating their tasks' limits."""
     keys = [key_of(call) if call.options.is_limited else None for call in calls]
     by_key = {key: call.options for key, call in zip(keys, calls, strict=True) if key is not None}
     insert_requests(
         Request(name_of(key, options.name), key, declared=_allowance_of(options))
         for key, options in by_key.items()
     )
-    return keys
 
 
 def _allowance_of(options: EnqueueOptions) -> Allowance:

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _BURST_POLL = 0.01
 # With nothing running, a step that is under way is likely to find nothing, and is worth awaiting.
-_OFFER_PATIENCE = 0.005
+_OFFER_TIMEOUT = 0.005
 # A scan visits every queue. While there is work, it is followed by ten times as long without one.
 _SCAN_PAUSE_PER_QUEUE = 0.000_1
 
@@ -133,7 +133,7 @@ class Dispatcher(DatabaseLoop):
 
     def _reserve(self, ended: list[Attempt]) -> bool:
         """Take the lock on claiming, if there is room for successors and no other queue waits."""
-        if not self._claiming.acquire(timeout=0 if self._held.unfinished else _OFFER_PATIENCE):
+        if not self._claiming.acquire(timeout=0 if self._held.unfinished else _OFFER_TIMEOUT):
             return False
         count, queue_name = len(ended), ended[0].claim.queue_name
         is_reserved = False

@@ -15,7 +15,7 @@ from django_bgtasks.worker.loop import Loop
 # One dropped connection is routine, and is replaced well within this time.
 _STALLED_AFTER = 2.0
 # How long a stopping worker waits for a claim or a write that is under way.
-_WRITE_PATIENCE = 2.0
+_WRITE_TIMEOUT = 2.0
 # If the host dies, every task that it holds and that may not start twice fails. So none waits long.
 _CAUTIOUS_TICK, _CAUTIOUS_STALE_AFTER = 0.02, 0.05
 
@@ -82,7 +82,7 @@ class EngineMonitor(Loop):
 
     def _close_when_quiet(self, now: float) -> None:
         self._ending_since = self._ending_since or now
-        if self._is_writing() and now - self._ending_since < _WRITE_PATIENCE:
+        if self._is_writing() and now - self._ending_since < _WRITE_TIMEOUT:
             return
         # A claim that was under way may have brought more.
         if not self._held.attempts:

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 BUSY_TICK, IDLE_TICK = 0.05, 0.25
 # How long an interrupted task gets to reach a safe point, if it has ever passed one.
-_SAFE_POINT_PATIENCE = 2.0
+_SAFE_POINT_TIMEOUT = 2.0
 # A cancelled query ends within this time. Woken before that, it would leave its connection busy.
 _WAKE_AFTER = 0.2
 # How long a task gets for its `finally` blocks after it was forced, before it counts as stuck.
@@ -90,7 +90,7 @@ class TimeoutMonitor(Loop):
     def _force(self, interrupted: _Interrupted, now: float) -> None:
         """Cancel a coroutine at once. Raise into a thread if it reaches no safe point in time."""
         attempt, slot, lifecycle = interrupted.attempt, interrupted.slot, self._lifecycle
-        patience = _SAFE_POINT_PATIENCE if attempt.passes_safe_points else BUSY_TICK
+        patience = _SAFE_POINT_TIMEOUT if attempt.passes_safe_points else BUSY_TICK
         if not slot.deadline.thread_id:
             _cancel_coroutine(attempt, slot)
             force.cancel_queries(slot.connections())
