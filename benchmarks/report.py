@@ -83,12 +83,14 @@ def ratio_table(results: dict[str, Result]) -> str:
 def sizing_table(result: Result) -> str:
     """Scale the cost of a task, as measured at about each rate, to a whole day of them."""
     lines = []
+    # A few rows are lost in the first page of each index, so only the most show a row's size.
+    stored = max(result.measured(), key=lambda row: row.size).median("stored bytes a task")
     for row in result.measured():
         a_day = 10 ** round(math.log10(row.size * DAY))
         figures = [
             row.median("CPU µs a task") / 1e6 * a_day / DAY,
             row.median("WAL bytes a task") * a_day / 1e9,
-            row.median("stored bytes a task") * a_day / 1e9,
+            stored * a_day / 1e9,
         ]
         lines.append([f"{a_day:,}", str(row.options["per_call"]), *map(rounded, figures)])
     headings = ["Tasks a day", "Tasks a call", "Cores", "WAL, GB a day", "GB for each day kept"]
