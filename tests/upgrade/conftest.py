@@ -10,7 +10,7 @@ from secrets import token_hex
 import pytest
 
 from tests.processes import ROOT, Process
-from tests.servers import NotInstalled, find_program
+from tests.servers import find_program
 
 RELEASED = "b492cfc70a3174367f037c7e17974c838a1f968c"
 SERVE = """
@@ -27,7 +27,7 @@ def released_package(tmp_path_factory):
     command = [find_program("git"), "archive", RELEASED, "django_bgtasks"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     if archive.returncode:
-        raise NotInstalled("this copy lacks the released commit")
+        pytest.skip("This copy lacks the released commit. Run `git fetch --unshallow`.")
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
     return folder
 
