@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 _BURST_POLL = 0.01
 # With nothing running, a step that is under way is likely to find nothing, and is worth awaiting.
 _OFFER_TIMEOUT = 0.005
+# Another claim may have locked the next suspect for a moment, and a new process costs far more.
+_LOOKS_FOR_A_SUSPECT = 5
 # A scan visits every queue. While there is work, it is followed by ten times as long without one.
 _SCAN_PAUSE_PER_QUEUE = 0.000_1
 
@@ -53,7 +55,7 @@ class Dispatcher(DatabaseLoop):
         self._config, self._lifecycle = config, lifecycle
         self._held, self._executor = held, executor
         self._can_record, self._awaits_schedules = can_record, awaits_schedules
-        self._suspect = suspect
+        self._suspect, self._looks_left = suspect, _LOOKS_FOR_A_SUSPECT
         self._limits = ProcessLimits(config, lifecycle, held, is_isolated=suspect is not None)
         self._suspects = Suspects(held, lifecycle.supervisor)
         self._claimer = Claimer(lifecycle, held, executor, self._limits, self._suspects)
@@ -186,7 +188,10 @@ class Dispatcher(DatabaseLoop):
         self._lacks_room = True
         if not self._held.attempts:
             if suspect := self._claimer.take_suspect(near=last):
-                self._suspect = suspect
+                self._suspect, self._looks_left = suspect, _LOOKS_FOR_A_SUSPECT
+            elif self._looks_left > 1:
+                self._looks_left -= 1
+                return _BURST_POLL
             else:
                 self._lifecycle.finish()
         return RESCAN_EVERY
