@@ -17,6 +17,7 @@ from kombu.exceptions import KombuError
 from kombu.serialization import prepare_accept_content
 from msgspec.structs import replace
 
+from django_bgtasks import tracing
 from django_bgtasks.celery import apps, control, messages, requests, soft_limits
 from django_bgtasks.celery.messages import Envelope, Request
 from django_bgtasks.celery.sending import Message
@@ -119,7 +120,8 @@ class Revocations:
         token, digests = self._known
         if token != attempt.claim.token:
             try:
-                digests = records.revoked_digests()
+                with tracing.untraced():
+                    digests = records.revoked_digests()
             except Error:
                 # The task has not begun, so it can wait for the database.
                 raise Snooze(1) from None
