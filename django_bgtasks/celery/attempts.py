@@ -22,10 +22,11 @@ from django_bgtasks.celery import apps, control, messages, requests, soft_limits
 from django_bgtasks.celery.messages import Envelope, Request
 from django_bgtasks.celery.sending import Message
 from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.transactions import transactional
 from django_bgtasks.db.travel import real_monotonic
 from django_bgtasks.exceptions import Fail, Retry, Snooze, TaskCancelled
 from django_bgtasks.models import Task
-from django_bgtasks.store import actions
+from django_bgtasks.store import actions, checkpoints
 from django_bgtasks.store.attempt import Attempt, Problem, current_attempt
 from django_bgtasks.store.calls import Call
 from django_bgtasks.store.celery import records, rows
@@ -71,10 +72,14 @@ class Run:
 
     def is_carried_on_by(self, message: Message) -> bool:
         """Return whether the message is a retry, or replaces the task from inside a transaction."""
-        headers, own = message.envelope.headers, self.request
-        if headers.get("replaced_task_nesting", 0) > own["replaced_task_nesting"]:
+        nesting = message.envelope.headers.get("replaced_task_nesting", 0)
+        if nesting > self.request["replaced_task_nesting"]:
             return bool(queue_connection().in_atomic_block)
-        return message.ref == self.celery_id and headers.get("retries", 0) > own["retries"]
+        return self.is_retried_by(message)
+
+    def is_retried_by(self, message: Message) -> bool:
+        retries = message.envelope.headers.get("retries", 0)
+        return bool(message.ref == self.celery_id and retries > self.request["retries"])
 
 
 def current() -> Run | None:
@@ -88,6 +93,14 @@ def send(message: Message) -> None:
         run.successors.append(message)
     else:
         check_connection()
+        message.enqueue()
+
+
+@transactional
+def _send_while_claimed(attempt: Attempt, successors: list[Message]) -> None:
+    """Send what carries a task on, unless another worker has taken the task and so will."""
+    checkpoints.hold(attempt)
+    for message in successors:
         message.enqueue()
 
 
@@ -185,10 +198,13 @@ class Caller:
             traced = self._trace(run.celery_id, request["args"], request["kwargs"], request)
         if run.successors:
             check_connection()
-            if traced.info is not None and traced.info.state == states.RETRY:
-                self._retry(attempt, run, traced.info.retval)
-            for message in run.successors:
-                message.enqueue()
+            error = traced.info and traced.info.retval
+            if isinstance(error, exceptions.Retry):
+                self._retry(attempt, run, error.exc)
+            if isinstance(error, Error) and run.is_retried_by(run.successors[-1]):
+                # The task asked for a retry, and then Celery could not store that state.
+                self._retry(attempt, run, error)
+            _send_while_claimed(attempt, run.successors)
         return traced.retval, traced.info
 
     def _open(self, attempt: Attempt, envelope: Envelope) -> Request:
@@ -224,15 +240,15 @@ class Caller:
         if definition.is_rated:
             raise Snooze(0)
 
-    def _retry(self, attempt: Attempt, run: Run, reason: exceptions.Retry) -> NoReturn:
+    def _retry(self, attempt: Attempt, run: Run, cause: BaseException | None) -> NoReturn:
         """Make the task's own row its retry, so that it keeps its history."""
         *others, retry = run.successors
-        for message in others:
-            message.enqueue()
+        if others:
+            _send_while_claimed(attempt, others)
         rows.rewrite(attempt, retry.as_call())
         run.is_retrying = True
         delay = retry.run_after.timestamp() - time.time() if retry.run_after else 0
-        raise Retry(max(delay, 0)) from reason.exc
+        raise Retry(max(delay, 0)) from cause
 
     def _end_early(self, run: Run, info: trace.TraceInfo, details: object) -> object:
         """Return or raise what the queue should make of a task that raised."""

@@ -11,7 +11,7 @@ from uuid import UUID
 import pytest
 from celery import chord
 from celery.exceptions import Reject, TaskRevokedError
-from django.db import transaction
+from django.db import OperationalError, transaction
 from django.db.transaction import TransactionManagementError
 from django.urls import reverse
 from django.utils import timezone
@@ -246,6 +246,24 @@ def test_a_retry_is_another_attempt_and_survives_the_rollback_that_it_causes():
     task = Task.objects.get()
     assert (result.get(), task.attempts) == (2, 3)
     assert [error.type for error in task.errors.all()] == ["KeyError", "KeyError"]
+
+
+@pytest.mark.filterwarnings("ignore:Exception raised outside body")
+@pytest.mark.parametrize("loses_claim", [False, True])
+def test_a_retry_that_meets_an_outage_makes_no_second_task(monkeypatch, loses_claim):
+    def fail_to_store(*args, **kwargs):
+        if loses_claim:
+            Task.objects.update(claim=1)
+        raise OperationalError("The server closed the connection.")
+
+    monkeypatch.setattr(type(app.backend), "mark_as_retry", fail_to_store)
+    project.retry_in_transaction.delay(2, countdown=60)
+
+    run_tasks()
+
+    assert [task.status for task in Task.objects.all()] == [
+        "running" if loses_claim else "scheduled"
+    ]
 
 
 def test_only_celerys_own_retry_rules_apply(settings):
