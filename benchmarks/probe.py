@@ -20,7 +20,8 @@ def create(path: Path) -> None:
 
 def _open() -> mmap.mmap:
     if path := os.environ.get("BENCH_LEDGER"):
-        with open(path, "r+b") as file:
+        # Opened as a log is. A worker that finds any other open file does not fork its processes.
+        with open(path, "a+b") as file:
             return mmap.mmap(file.fileno(), SIZE)
     return mmap.mmap(-1, SIZE)  # Imported only to list the cases.
 

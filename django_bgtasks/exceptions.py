@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from django_bgtasks.scheduling.durations import to_seconds
+from django_bgtasks.scheduling.waits import WaitRequest
 
 
 class Retry(Exception):
@@ -59,12 +60,12 @@ class AmbiguousLoop(Interruption):
 class Suspended(Interruption):
     """The task sleeps or waits for a value, so this attempt ends. It spends no retry."""
 
-    def __init__(self, activity: str, wait_id: int) -> None:
-        super().__init__(activity, wait_id)
-        self.activity, self.wait_id = activity, wait_id
+    def __init__(self, wait: WaitRequest) -> None:
+        super().__init__(wait)
+        self.wait = wait
 
     def __str__(self) -> str:
-        return f"The task {self.activity}."
+        return f"The task {self.wait.activity}."
 
 
 class Unstorable(TypeError, ValueError):

@@ -1,5 +1,6 @@
 """Runs one attempt at a Celery task through Celery's tracer, and tells the queue how it ended."""
 
+import math
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ _NO_LIMIT = nullcontext()
 _TRUSTED_FOR, _OUTAGE_TIMEOUT = 0.5, 30.0
 # An error that looks like an outage may come every time, so a task runs again only this often.
 _OUTAGES = 3
+_REVOCATIONS_LAST = 0.05
 
 
 class TracerFailed(Fail):
@@ -124,21 +126,25 @@ def check_connection() -> None:
 
 
 class Revocations:
-    """Knows the ids that were revoked before their task began. It reads them once for a claim."""
+    """Knows the ids that were revoked before their task had a row that could be cancelled."""
 
     def __init__(self) -> None:
-        self._known: tuple[int | None, set[str]] = None, set()
+        self._known: tuple[int | None, float, set[str]] = None, -math.inf, set()
 
     def check(self, attempt: Attempt, celery_id: str) -> None:
-        token, digests = self._known
-        if token != attempt.claim.token:
+        token, read_at, digests = self._known
+        now = real_monotonic()
+        # A reading serves its own claim. For a moment it also serves the tasks that were already
+        # waiting, as to revoke one of those cancels its row.
+        is_recent = now - read_at < min(-attempt.due_in, _REVOCATIONS_LAST)
+        if not (is_recent or token == attempt.claim.token):
             try:
                 with tracing.untraced():
                     digests = records.revoked_digests()
             except Error:
                 # The task has not begun, so it can wait for the database.
                 raise Snooze(1) from None
-            self._known = attempt.claim.token, digests
+            self._known = attempt.claim.token, now, digests
         if digests and records.digest(celery_id) in digests:
             actions.cancel(Task.rows.filter(pk=attempt.id))
             raise TaskCancelled(REVOKED)

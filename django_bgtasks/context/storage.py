@@ -60,7 +60,8 @@ class Storage:
         self._began_with: tuple[str | None, Setbacks] | None = None
         # The task's rows by name, read on first use. A value of None has to be queried.
         self._known: dict[str, str | None] = {}
-        self._has_read = self._knows_all_names = False
+        # A first attempt finds no rows, and so need not look.
+        self._has_read = self._knows_all_names = attempt.number == 1
         attempt.before_end = self._end
 
     def read(self, name: str) -> str | None:

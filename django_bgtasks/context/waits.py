@@ -1,20 +1,19 @@
 """Runs sleeps and waits: steps that end the attempt, until their result is there."""
 
+import time
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django_bgtasks import codec
 from django_bgtasks.context.scopes import Scope
 from django_bgtasks.context.steps import Step
 from django_bgtasks.context.storage import open_transactions
 from django_bgtasks.exceptions import Suspended, Unresumable
+from django_bgtasks.scheduling.waits import WaitRequest
 from django_bgtasks.status import WaitingFor
 from django_bgtasks.store.attempt import storable
 from django_bgtasks.validators import NAME_LENGTH
-
-if TYPE_CHECKING:
-    from django_bgtasks.store.waits import Request
 
 
 class Sleep(Step):
@@ -24,27 +23,28 @@ class Sleep(Step):
 
     def run(self, name: str, seconds: float | None) -> str:
         """Return the checkpoint of the ended wait, or else raise `Suspended`."""
-        # Imported here, as `current_task()` must work before the apps load.
-        from django_bgtasks.store.waits import Request
-
         name = storable(name, NAME_LENGTH)[:NAME_LENGTH]
         with self.running():
             text = self.stored_text()
             if text is None:
-                text = self._poll(Request(self._name, WaitingFor(self.kind), name, seconds))
+                kind = WaitingFor(self.kind)
+                text = self._wait(WaitRequest(self._name, kind, name, seconds, time.time()))
         return text
 
-    def _poll(self, request: "Request") -> str:
+    def _wait(self, request: WaitRequest) -> str:
+        # Imported here, as `current_task()` must work before the apps load.
         from django_bgtasks.store import waits
 
         scope, storage = self._scope, self._scope.storage
         self._check_resumable()
         if any(loop.has_moved for loop in scope.enclosing_loops()):
             scope.save()
-        found = storage.write_with(partial(waits.poll, storage.attempt, request), request.step)
-        if isinstance(found, int):
-            verb = "sleeps in" if request.kind == WaitingFor.SLEEP else "waits for"
-            storage.attempt.suspension = Suspended(f"{verb} {request.name!r}", found)
+        found = None
+        # A sleep without a checkpoint is nearly always new. If not, the completer finds out.
+        if request.kind == WaitingFor.VALUE or request.seconds == 0:
+            found = storage.write_with(partial(waits.poll, storage.attempt, request), request.step)
+        if found is None:
+            storage.attempt.suspension = Suspended(request)
             raise copy(storage.attempt.suspension)
         scope.add_row(request.step)
         return found

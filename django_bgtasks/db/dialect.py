@@ -133,6 +133,11 @@ class Dialect:
         """Return the clause of an INSERT that says what to do if its `unique_key` is taken."""
         return f"ON CONFLICT (unique_key) WHERE unique_key IS NOT NULL DO {action}"
 
+    def upsert_sql(self, key: Sequence[str], changed: Sequence[str]) -> str:
+        """Return the clause of an INSERT that sets `changed` in a row that has the same `key`."""
+        changes = ", ".join(f"{column} = excluded.{column}" for column in changed)
+        return f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {changes}"
+
     # Writing
 
     def insert_many(self, cursor: CursorWrapper, insert: BulkInsert) -> Sequence[int]:
@@ -149,9 +154,8 @@ class Dialect:
         """Return an `atomic()` in which it is safe to read first and then write."""
         return atomic(db.alias)
 
-    def begin_sql(self, db: BaseDatabaseWrapper) -> str | None:
-        """Return what the queue's own transactions begin with, to see what others commit."""
-        return None
+    def begin(self, db: BaseDatabaseWrapper) -> None:
+        """Have the queue's own transaction, which has just opened, see what others commit."""
 
     def shortest_lock_waits(self, db: BaseDatabaseWrapper) -> AbstractContextManager[None]:
         """Make the statements in the block fail rather than wait for a row's lock."""

@@ -35,6 +35,10 @@ class MySQL(Dialect):
     def table_by_index_sql(self, table: str, index: str) -> str:
         return f"{table} FORCE INDEX ({index})"
 
+    def upsert_sql(self, key: Sequence[str], changed: Sequence[str]) -> str:
+        changes = ", ".join(f"{column} = VALUES({column})" for column in changed)
+        return f"ON DUPLICATE KEY UPDATE {changes}"
+
     def insert_many(self, cursor: CursorWrapper, insert: BulkInsert) -> Sequence[int]:
         rows = insert.rows()
         values = ", ".join([insert.placeholders] * len(rows))
@@ -53,9 +57,11 @@ class MySQL(Dialect):
             FROM JSON_TABLE('[{id_list}]', '$[*]' COLUMNS (id BIGINT PATH '$')) AS given
             STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON {table}.{key} = given.id"""
 
-    def begin_sql(self, db: BaseDatabaseWrapper) -> str | None:
+    def begin(self, db: BaseDatabaseWrapper) -> None:
         # It is Django's default level here.
-        return READ_COMMITTED if "isolation_level" in db.settings_dict["OPTIONS"] else None
+        if "isolation_level" in db.settings_dict["OPTIONS"]:
+            with db.cursor() as cursor:
+                cursor.execute(READ_COMMITTED)
 
     @contextmanager
     def shortest_lock_waits(self, db: BaseDatabaseWrapper) -> Iterator[None]:

@@ -116,9 +116,12 @@ class Postgres(Dialect):
         _execute_while(cursor, sql, params, insert.meanwhile)
         return sorted(msgspec.json.decode(cursor.fetchone()[0]))
 
-    def begin_sql(self, db: BaseDatabaseWrapper) -> str:
+    def begin(self, db: BaseDatabaseWrapper) -> None:
         # Django leaves the default level to the server and the role.
-        return str(db.settings_dict.get(_ON_BEGIN, READ_COMMITTED))
+        sql = db.settings_dict.get(_ON_BEGIN, READ_COMMITTED)
+        if not (is_tuned(db) and _begin_with(db, [sql])):
+            with db.cursor() as cursor:
+                cursor.execute(sql)
 
     @contextmanager
     def shortest_lock_waits(self, db: BaseDatabaseWrapper) -> Iterator[None]:
@@ -177,7 +180,9 @@ class Postgres(Dialect):
             getattr(connection, "cancel_safe", connection.cancel)()
 
     def is_in_transaction(self, db: BaseDatabaseWrapper) -> bool:
-        return db.connection.info.transaction_status in _IN_TRANSACTION
+        # psycopg2 has only `info`, which psycopg 3 would build anew after each task.
+        state = getattr(db.connection, "pgconn", None) or db.connection.info
+        return state.transaction_status in _IN_TRANSACTION
 
     def end_session(self, db: BaseDatabaseWrapper) -> None:
         if db.connection is not None:
@@ -219,6 +224,7 @@ def _begin_with(db: BaseDatabaseWrapper, statements: Sequence[str]) -> bool:
     """If a new `atomic()` block has yet to send a plain BEGIN, send it with `statements`.
 
     psycopg would give BEGIN a round trip of its own, so this uses its documented libpq wrapper.
+    That would block a site's greenlets, so it is only for a worker.
     """
     connection, driver = db.connection, _driver(db)
     modes = (connection.isolation_level, connection.read_only, connection.deferrable)

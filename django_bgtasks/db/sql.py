@@ -15,6 +15,9 @@ from django_bgtasks.db.transactions import BATCH, transaction
 
 T = TypeVar("T")
 
+# How many queries to join with UNION. SQLite allows 500.
+LONGEST_UNION = 200
+
 
 def execute(sql: str, params: Parameters = ()) -> int:
     """Run a statement on the queue's database, and return how many rows it changed."""

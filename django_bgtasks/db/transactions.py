@@ -31,11 +31,10 @@ def write_transaction() -> AbstractContextManager[None]:
 def transaction() -> Iterator[None]:
     """Open a write transaction in which each statement sees what others have committed."""
     db, dialect = queue_connection(), queue_dialect()
-    begin_sql = db.get_autocommit() and dialect.begin_sql(db)
+    is_outermost = db.get_autocommit()
     with dialect.write_transaction(db):
-        if begin_sql:
-            with db.cursor() as cursor:
-                cursor.execute(begin_sql)
+        if is_outermost:
+            dialect.begin(db)
         yield
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import msgspec
 
 from django_bgtasks.exceptions import Fail, Interruption, Retry, Suspended
+from django_bgtasks.scheduling.waits import WaitRequest
 from django_bgtasks.store import tracebacks
 from django_bgtasks.store.calls import NO_STORED_OPTIONS, StoredOptions
 
@@ -88,8 +89,8 @@ class Outcome(msgspec.Struct, frozen=True, gc=False):
     result: str | None = None
     problem: Problem | None = None
     delay: float = 0.0
-    # The `Wait` that the task is suspended at.
-    wait_id: int | None = None
+    # What the task is to be suspended at.
+    wait: WaitRequest | None = None
 
     @property
     def is_plain_success(self) -> bool:

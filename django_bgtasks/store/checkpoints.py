@@ -5,13 +5,15 @@ build these statements than they take to run.
 """
 
 from collections.abc import Collection
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.alias import queue_connection
-from django_bgtasks.db.dialect import Parameters
+from django_bgtasks.db.dialect import Dialect
+from django_bgtasks.db.routines import Routine
 from django_bgtasks.db.sql import batches, execute, fetch, marks
 from django_bgtasks.db.transactions import for_update, transactional
 from django_bgtasks.exceptions import ClaimLost
@@ -55,11 +57,16 @@ def read(task_id: int, name: str) -> str | None:
 
 def read_short(task_id: int, limit: int) -> dict[str, str | None]:
     """Return up to `limit` of a task's rows by name, with None in place of each long value."""
-    is_short = f"{queue_dialect().byte_length_sql('value')} <= {_LONGEST_SHORT}"
+    return dict(fetch(read_routine(queue_dialect()).statement(), {"task": task_id, "limit": limit}))
+
+
+@lru_cache(maxsize=4)
+def read_routine(dialect: Dialect) -> Routine:
+    is_short = f"{dialect.byte_length_sql('value')} <= {_LONGEST_SHORT}"
     sql = f"""
-        SELECT name, CASE WHEN {is_short} THEN value END FROM bgtasks_checkpoint
-        WHERE task_id = %s ORDER BY name LIMIT %s"""
-    return dict(fetch(sql, [task_id, limit]))
+        SELECT name, CASE WHEN {is_short} THEN value END
+        FROM bgtasks_checkpoint WHERE task_id = %(task)s ORDER BY name LIMIT %(limit)s"""
+    return Routine(sql, {"task": "bigint", "limit": "integer"}, ["varchar", "text"])
 
 
 def read_group(task_id: int, group: str) -> dict[str, str]:
@@ -93,11 +100,20 @@ def write(
 
 def _write_in_one_statement(attempt: Attempt, entry: Entry, counts: Setbacks | None) -> bool:
     """Store a row with one statement, if the claim holds and the counts need no change."""
-    has_counts = "" if counts is None else "AND failures = {:d} AND crashes = {:d}".format(*counts)
+    params = {"task": attempt.id, "token": attempt.claim.token, **entry._asdict()}
+    params |= dict.fromkeys(Setbacks._fields) if counts is None else counts._asdict()
+    return execute(write_routine(queue_dialect()).statement(), params) > 0
+
+
+@lru_cache(maxsize=4)
+def write_routine(dialect: Dialect) -> Routine:
     source = f"""
-        SELECT id, %s, %s, %s, {queue_dialect().now_sql()} FROM bgtasks_task
-        WHERE id = %s AND claim = %s {has_counts} {for_update()}"""
-    return _upsert(source, [*entry, attempt.id, attempt.claim.token]) > 0
+        SELECT id, %(name)s, %(value)s, %(scope)s, {dialect.now_sql()} FROM bgtasks_task
+        WHERE id = %(task)s AND claim = %(token)s AND failures = coalesce(%(failures)s, failures)
+            AND crashes = coalesce(%(crashes)s, crashes) {for_update()}"""
+    sql = f"{_upsert_sql(dialect, source)} {'RETURNING id' if dialect.has_batch_statements else ''}"
+    numbers = dict.fromkeys(["task", "token", *Setbacks._fields], "bigint")
+    return Routine(sql, numbers | dict.fromkeys(Entry._fields, "text"), ["bigint"])
 
 
 @transactional
@@ -142,14 +158,11 @@ def write_many(entries: Collection[tuple[int, Entry]]) -> None:
     if entries:
         now = queue_dialect().now_sql()
         rows = ", ".join(f"({task_id:d}, %s, %s, %s, {now})" for task_id, _ in entries)
-        _upsert(f"VALUES {rows}", [value for _, entry in entries for value in entry])
+        params = [value for _, entry in entries for value in entry]
+        execute(_upsert_sql(queue_dialect(), f"VALUES {rows}"), params)
 
 
-def _upsert(source: str, params: Parameters) -> int:
-    if queue_connection().features.supports_update_conflicts_with_target:
-        update = """ON CONFLICT (task_id, name)
-            DO UPDATE SET value = excluded.value, updated_at = excluded.updated_at"""
-    else:
-        update = "ON DUPLICATE KEY UPDATE value = VALUES(value), updated_at = VALUES(updated_at)"
-    head = "INSERT INTO bgtasks_checkpoint (task_id, name, value, scope, updated_at)"
-    return execute(f"{head} {source} {update}", params)
+def _upsert_sql(dialect: Dialect, source: str) -> str:
+    return f"""
+        INSERT INTO bgtasks_checkpoint (task_id, name, value, scope, updated_at) {source}
+        {dialect.upsert_sql(["task_id", "name"], ["value", "updated_at"])}"""

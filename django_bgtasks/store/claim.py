@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import starmap, takewhile
 from secrets import randbits
 from time import monotonic
@@ -20,7 +20,6 @@ from django_bgtasks.db.sql import (
     distinct_sql,
     execute,
     fetch,
-    fetch_by_index,
     has_id,
     id_list,
     tasks_by,
@@ -210,11 +209,16 @@ def usual_routines(dialect: Dialect) -> list[routines.Routine]:
 
 def ready_queues() -> dict[str, bool]:
     """Return each queue that has ready tasks or is paused, and whether it is paused."""
+    return {name: bool(paused) for name, paused in sorted(scan_routine(queue_dialect()).fetch({}))}
+
+
+@lru_cache(maxsize=4)
+def scan_routine(dialect: Dialect) -> routines.Routine:
     ready = distinct_sql("queue_name", "status = 'ready'")
     sql = f"""
         SELECT value, 0 FROM ({ready}) AS ready
         UNION ALL SELECT name, 1 FROM bgtasks_queue WHERE paused"""
-    return {name: bool(paused) for name, paused in sorted(fetch_by_index(sql))}
+    return routines.Routine(sql, {}, ["varchar", "integer"])
 
 
 def cancelled_and_lost(attempts: Collection[Attempt]) -> tuple[list[Attempt], list[Attempt]]:

@@ -161,7 +161,7 @@ def _apply(group: list[tuple[LockedTask, Outcome]], verdict: Verdict, status: St
     if status in ENDED:
         transitions.end(tasks, status, **changes)
     elif status == Status.WAITING:
-        waits.suspend({task: outcome.wait_id for task, outcome in group}, **changes)
+        waits.suspend({task: outcome.wait for task, outcome in group if outcome.wait}, **changes)
     else:
         transitions.advance(tasks, is_due=status == Status.READY, has_parents=False, **changes)
 

@@ -11,7 +11,7 @@ from django_bgtasks.db import (
     routines,
 )
 from django_bgtasks.db.alias import queue_alias
-from django_bgtasks.store import claim, inserts, transitions, waits
+from django_bgtasks.store import checkpoints, claim, inserts, next_due, transitions, waits
 
 
 def install(using: str) -> None:
@@ -20,11 +20,15 @@ def install(using: str) -> None:
     if using == queue_alias() and (dialect := dialect_of(db)).has_batch_statements:
         wanted: list[routines.Installable] = [
             *claim.usual_routines(dialect),
+            claim.scan_routine(dialect),
+            next_due.routine(dialect),
+            checkpoints.read_routine(dialect),
+            checkpoints.write_routine(dialect),
             inserts.procedure(dialect),
             postgres_dependants.routine(transitions.dependants_rules()),
             postgres_slots.routine(transitions.slot_rules()),
             transitions.success_routine(queue_dialect()),
-            waits.begin_routine(dialect),
+            waits.poll_routine(dialect),
         ]
         routines.install(db, wanted)
         citus.install(db)

@@ -39,7 +39,7 @@ def after_attempt(
             return Status.SUCCEEDED
         case _ if cancel_requested:
             return Status.CANCELLED
-        case Verdict.SNOOZED if outcome.wait_id is not None:
+        case Verdict.SNOOZED if outcome.wait is not None:
             return Status.WAITING
         case Verdict.EXPIRED:
             return Status.CANCELLED

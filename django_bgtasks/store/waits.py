@@ -1,11 +1,13 @@
 """Suspends tasks that sleep or wait for a value, and wakes them.
 
-The completer holds a task's lock while it suspends the task, and so does housekeeping when it acts
-on a new message or a due wait. So each is either seen before the task is suspended, or wakes it.
+The completer holds a task's lock while it stores the wait and suspends the task, and so does
+housekeeping when it acts on a new message or a due wait. So each is either seen before the task is
+suspended, or wakes it.
 """
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
 from functools import lru_cache
 from itertools import count
@@ -16,35 +18,40 @@ from django.db.models import QuerySet
 from django_bgtasks import codec, validators
 from django_bgtasks.conf import settings
 from django_bgtasks.db import notify, queue_dialect
-from django_bgtasks.db.alias import queue_alias, queue_connection
-from django_bgtasks.db.dialect import Dialect, Parameters
+from django_bgtasks.db.alias import queue_alias
+from django_bgtasks.db.dialect import Dialect
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.routines import Routine
-from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, fetch_by_index, id_list
-from django_bgtasks.db.transactions import BATCH, for_update, transaction, transactional
+from django_bgtasks.db.sql import (
+    LONGEST_UNION,
+    batches,
+    delete_by_id,
+    execute,
+    fetch,
+    fetch_by_index,
+    id_list,
+)
+from django_bgtasks.db.transactions import BATCH, transaction, transactional
 from django_bgtasks.models import ActionRecord, Task
+from django_bgtasks.scheduling.waits import WaitRequest
 from django_bgtasks.status import CANCELLABLE, SUSPENDED, WaitingFor
-from django_bgtasks.store import action_records, checkpoints, eager, transitions
+from django_bgtasks.store import action_records, checkpoints, eager, enqueue, transitions
 from django_bgtasks.store.attempt import Attempt
 from django_bgtasks.store.checkpoints import Entry, Setbacks
 from django_bgtasks.store.transitions import LockedTask
 
 # The checkpoint of a sleep that has ended, or of a wait that timed out. No value encodes to it.
 NO_VALUE = ""
-# SQLite joins no more queries than this with UNION.
-_LONGEST_UNION = 500
 # Like any other step, a sleep that ends resets the task's retry and crash counts.
 _RESET = Setbacks()._asdict()
 
 
-class Request(NamedTuple):
-    """Describes one call of `sleep()` or `wait_for()`."""
+class _Wait(NamedTuple):
+    """A stored wait, as the completer sees it."""
 
-    step: str
-    kind: WaitingFor
-    name: str
-    # None waits for ever.
-    seconds: float | None
+    id: int
+    kind: str
+    has_ended: bool
 
 
 class _DueRow(NamedTuple):
@@ -61,8 +68,8 @@ def send(tasks: QuerySet[Task], name: str, value: object) -> int:
     rows = tasks.using(queue_alias()).values_list("pk", "status")
     ids = sorted({task_id for task_id, status in rows if status in CANCELLABLE})
     if ids:
-        with transaction() if len(ids) > _LONGEST_UNION else nullcontext():
-            for batch in batches(ids, _LONGEST_UNION):
+        with transaction() if len(ids) > LONGEST_UNION else nullcontext():
+            for batch in batches(ids, LONGEST_UNION):
                 _insert_messages(batch, name, text)
         notify.wake([notify.HOUSEKEEPING])
         if settings.EAGER:
@@ -104,98 +111,88 @@ def _end_sleeps(ids: list[int], by: str | None) -> int:
     return len(tasks)
 
 
-def poll(attempt: Attempt, request: Request) -> str | int:
-    """Store and return the checkpoint of a wait that has ended. Otherwise return the wait's id."""
-    # A sleep that has no checkpoint is nearly always a new one.
-    is_sleep = request.kind == WaitingFor.SLEEP and request.seconds != 0
-    if is_sleep and (wait_id := _begin(attempt, request)):
-        return wait_id
-    sql = f"""
-        SELECT (SELECT value FROM bgtasks_checkpoint WHERE task_id = %(task)s AND name = %(step)s),
-            (SELECT 1 FROM bgtasks_message WHERE task_id = %(task)s AND name = %(name)s LIMIT 1),
-            w.id, w.is_over OR w.due_at <= {queue_dialect().now_sql()}
-        FROM (SELECT 1 AS one) AS always
-        LEFT JOIN bgtasks_wait AS w ON w.task_id = %(task)s AND w.step = %(step)s"""
+def poll(attempt: Attempt, request: WaitRequest) -> str | None:
+    """If the wait has ended, store its checkpoint and return that."""
     params = {"task": attempt.id, "step": request.step, "name": request.name}
+    [row] = fetch(poll_routine(queue_dialect()).statement(), params)
+    stored, wait_id, is_over, message_id, value = row
     # There is a checkpoint if an earlier call committed, and only its reply was lost.
-    [(text, has_message, wait_id, is_over)] = fetch(sql, params)
-    if text is None and has_message and request.kind == WaitingFor.VALUE:
-        text = _take_message(attempt, request)
-    if text is None and (is_over if wait_id else request.seconds == 0):
-        checkpoints.write(attempt, [Entry(request.step, text := NO_VALUE)], (), Setbacks())
-    if text is None:
-        if wait_id := wait_id or _begin(attempt, request):
-            return int(wait_id)
-        raise checkpoints.claim_lost(attempt)
-    delete_by_id("bgtasks_wait", [wait_id] if wait_id else [])
-    return str(text)
-
-
-def _begin(attempt: Attempt, request: Request) -> int | None:
-    """Insert a wait and return its id, unless it has begun before or the claim is lost."""
-    db = queue_connection()
-    params: Parameters = request._asdict() | {
-        "kind": request.kind.value,
-        "task": attempt.id,
-        "token": attempt.claim.token,
-    }
-    with db.cursor() as cursor:
-        cursor.execute(begin_routine(queue_dialect()).statement(), params)
-        can_return = db.features.can_return_columns_from_insert
-        rows = cursor.fetchall() if can_return else [(cursor.lastrowid,)] * cursor.rowcount
-    return int(rows[0][0]) if rows else None
-
-
-@lru_cache(maxsize=4)
-def begin_routine(dialect: Dialect) -> Routine:
-    can_return = queue_connection().features.can_return_columns_from_insert
-    sql = f"""
-        INSERT INTO bgtasks_wait (task_id, step, kind, name, due_at)
-        SELECT id, %(step)s, %(kind)s, %(name)s, {dialect.now_sql("%(seconds)s")} FROM bgtasks_task
-        WHERE id = %(task)s AND claim = %(token)s
-            AND NOT EXISTS (SELECT 1 FROM bgtasks_wait WHERE task_id = %(task)s AND step = %(step)s)
-            AND NOT EXISTS (
-                SELECT 1 FROM bgtasks_checkpoint WHERE task_id = %(task)s AND name = %(step)s
-            )
-        {for_update()} {"RETURNING id" if can_return else ""}"""
-    texts = dict.fromkeys(["step", "kind", "name"], "text")
-    numbers = {"seconds": "float8", "task": "bigint", "token": "bigint"}
-    return Routine(sql, texts | numbers, ["bigint"])
-
-
-@transactional
-def _take_message(attempt: Attempt, request: Request) -> str | None:
-    """Turn the task's oldest message of the name into the wait's checkpoint, and return that."""
-    held = checkpoints.hold(attempt)
-    sql = """
-        SELECT id, value FROM bgtasks_message WHERE task_id = %s AND name = %s
-        ORDER BY task_id, name, id LIMIT 1"""
-    for message_id, value in fetch(sql, [attempt.id, request.name]):
-        delete_by_id("bgtasks_message", [message_id])
-        checkpoints.write_held(held, [Entry(request.step, value)], (), Setbacks())
+    if stored is not None:
+        return str(stored)
+    if message_id is not None and request.kind == WaitingFor.VALUE:
+        _store_end(attempt, Entry(request.step, value), wait_id, message_id)
         return str(value)
+    if is_over if wait_id else request.seconds == 0:
+        _store_end(attempt, Entry(request.step, NO_VALUE), wait_id, None)
+        return NO_VALUE
     return None
 
 
-def suspend(wait_ids: Mapping[LockedTask, int | None], **changes: object) -> None:
-    """Suspend tasks whose attempts ended at these waits, unless a wait has ended meanwhile."""
+@lru_cache(maxsize=4)
+def poll_routine(dialect: Dialect) -> Routine:
+    """Return the query for a wait's checkpoint, its row, and the oldest message of its name."""
     sql = f"""
-        SELECT id, kind, is_over OR due_at <= {queue_dialect().now_sql()} OR (kind = 'value' AND (
-            SELECT 1 FROM bgtasks_message WHERE task_id = w.task_id AND name = w.name LIMIT 1
-        ) IS NOT NULL)
-        FROM bgtasks_wait AS w WHERE id IN ({id_list(filter(None, wait_ids.values()))})"""
-    rows = fetch(sql)
-    kinds = {wait_id: kind for wait_id, kind, has_ended in rows if not has_ended}
-    slept = _store_sleeps([wait_id for wait_id, _, has_ended in rows if has_ended])
+        SELECT (SELECT value FROM bgtasks_checkpoint WHERE task_id = %(task)s AND name = %(step)s),
+            w.id, w.is_over OR w.due_at <= {dialect.now_sql()}, m.id, m.value
+        FROM (SELECT 1 AS one) AS always
+        LEFT JOIN bgtasks_wait AS w ON w.task_id = %(task)s AND w.step = %(step)s
+        LEFT JOIN bgtasks_message AS m ON m.id = (
+            SELECT id FROM bgtasks_message WHERE task_id = %(task)s AND name = %(name)s
+            ORDER BY task_id, name, id LIMIT 1
+        )"""
+    parameters = {"task": "bigint", "step": "text", "name": "text"}
+    return Routine(sql, parameters, ["text", "bigint", "boolean", "bigint", "text"])
+
+
+@transactional
+def _store_end(attempt: Attempt, end: Entry, wait_id: int | None, message_id: int | None) -> None:
+    """Put a checkpoint in the place of a wait, and of the message that has ended it."""
+    checkpoints.write_held(checkpoints.hold(attempt), [end], (), Setbacks())
+    delete_by_id("bgtasks_wait", [wait_id] if wait_id else [])
+    delete_by_id("bgtasks_message", [message_id] if message_id else [])
+
+
+def suspend(requests: Mapping[LockedTask, WaitRequest], **changes: object) -> None:
+    """Suspend tasks whose attempts ended at these waits, unless a wait has ended meanwhile."""
+    keys = {task: (task.id, request.step) for task, request in requests.items()}
+    waits = _read_waits(requests)
+    if new := {task: requests[task] for task, key in keys.items() if key not in waits}:
+        _insert_waits(new)
+        waits |= _read_waits(new)
+    slept = _store_sleeps([waits[key].id for key in keys.values() if waits[key].has_ended])
     groups = defaultdict(list)
-    for task, wait_id in wait_ids.items():
-        groups[kinds.get(wait_id), wait_id in slept].append(task)
+    for task, key in keys.items():
+        wait = waits[key]
+        groups[None if wait.has_ended else wait.kind, wait.id in slept].append(task)
     for (kind, has_slept), tasks in groups.items():
         if kind is None:
             counts = _RESET if has_slept else {}
             transitions.advance(tasks, is_due=True, has_parents=False, **changes, **counts)
         else:
             transitions.suspend(tasks, WaitingFor(kind), **changes)
+
+
+def _read_waits(tasks: Iterable[LockedTask]) -> dict[tuple[int, str], _Wait]:
+    """Return the waits of these tasks, by task id and step."""
+    sql = f"""
+        SELECT task_id, step, id, kind,
+            is_over OR due_at <= {queue_dialect().now_sql()} OR (kind = 'value' AND (
+                SELECT 1 FROM bgtasks_message WHERE task_id = w.task_id AND name = w.name LIMIT 1
+            ) IS NOT NULL)
+        FROM bgtasks_wait AS w WHERE task_id IN ({id_list(task.id for task in tasks)})"""
+    return {(task_id, step): _Wait(*wait) for task_id, step, *wait in fetch(sql)}
+
+
+def _insert_waits(requests: Mapping[LockedTask, WaitRequest]) -> None:
+    rows, params, now = [], [], time.time()
+    for task, (step, kind, name, seconds, called_at) in requests.items():
+        due_at = "NULL"
+        if seconds is not None:
+            due_at = queue_dialect().now_sql(f"{seconds - max(now - called_at, 0):f}")
+        rows.append(f"({task.id:d}, %s, '{kind.value}', %s, {due_at})")
+        params += [step, name]
+    columns = "task_id, step, kind, name, due_at"
+    execute(f"INSERT INTO bgtasks_wait ({columns}) VALUES {', '.join(rows)}", params)
 
 
 @transactional
@@ -234,8 +231,7 @@ def _lock_due(table: str) -> tuple[list[_DueRow], list[LockedTask]]:
         ids = {row.task_id for row in rows}
         tasks = transitions.lock(ids)
         if skipped := ids - {task.id for task in tasks}:
-            found = fetch(f"SELECT id FROM bgtasks_task WHERE id IN ({id_list(skipped)})")
-            busy = {task_id for (task_id,) in found}
+            busy = enqueue.existing_ids(skipped)
             # A task can be deleted before a sender commits.
             delete_by_id(table, [row.id for row in rows if row.task_id in skipped - busy])
             rows = [row for row in rows if row.task_id not in busy]

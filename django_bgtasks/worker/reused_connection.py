@@ -17,7 +17,7 @@ from django_bgtasks.store.attempt import current_attempt
 from django_bgtasks.worker.connections import answers
 from django_bgtasks.worker.leftovers import AttributeSnapshot, may_change_session
 
-# An open connection is pinged at most this often. In between, only its socket is checked.
+# An open connection is pinged once it has been silent this long. Until then its socket is checked.
 PING_EVERY = 0.25
 # A connection that answered this recently is not checked, which saves a busy thread a system call.
 _JUST_ANSWERED = 0.002
@@ -169,6 +169,7 @@ class ReusedConnection:
             self.has_session_state |= is_refused and routines.PREFIX in str(sql)
             raise
         self._answered_at = monotonic()
+        self._ping_at = self._answered_at + PING_EVERY
         return result
 
     def _answers(self) -> bool:

@@ -10,7 +10,15 @@ from contextlib import contextmanager
 from itertools import chain
 
 from django_bgtasks.db import notify, queue_dialect
-from django_bgtasks.db.sql import batches, delete_by_id, fetch, id_list, marks, tasks_by
+from django_bgtasks.db.sql import (
+    LONGEST_UNION,
+    batches,
+    delete_by_id,
+    fetch,
+    id_list,
+    marks,
+    tasks_by,
+)
 from django_bgtasks.db.transactions import BATCH, for_update, transactional
 from django_bgtasks.models import Limit
 from django_bgtasks.scheduling.durations import Rate
@@ -20,8 +28,6 @@ from django_bgtasks.store.blocking.limits import HAS_SLOT, IS_BLOCKED, Allowance
 
 # Seconds until the next try at a task that another transaction has locked.
 _LOCKED_DELAY = 0.25
-# SQLite joins at most 500 queries with UNION.
-_UNITED_AT_ONCE = 200
 _ALLOWANCE = ", ".join(Allowance._fields)
 
 
@@ -241,7 +247,7 @@ def _first_blocked(
     rows = []
     if not queue_dialect().has_arrays:
         of_key = f"SELECT * FROM ({_first_sql('%s', '%s', paused, after)}) AS task"
-        for batch in batches(counts, _UNITED_AT_ONCE):
+        for batch in batches(counts, LONGEST_UNION):
             params = chain(*([key, *paused, counts[key]] for key in batch))
             rows += fetch(" UNION ALL ".join([of_key] * len(batch)), list(params))
     elif counts:

@@ -18,7 +18,16 @@ from secrets import randbits
 from typing import Any, NamedTuple
 
 from django_bgtasks.db import queue_dialect
-from django_bgtasks.db.sql import batches, delete_by_id, execute, fetch, has_id, id_list, tasks_by
+from django_bgtasks.db.sql import (
+    LONGEST_UNION,
+    batches,
+    delete_by_id,
+    execute,
+    fetch,
+    has_id,
+    id_list,
+    tasks_by,
+)
 from django_bgtasks.db.transactions import BATCH, for_update
 from django_bgtasks.status import Status, WaitingFor
 from django_bgtasks.store.blocking import limits
@@ -32,8 +41,6 @@ _KEYLESS, _LAST_KEY = 0, 2**62
 # Each line has this many cursors. Their ids are the line's number and those that follow it.
 _CURSORS = 4
 _INSERTED_AT_ONCE = 5000
-# SQLite joins at most 500 queries with UNION.
-_UNITED_AT_ONCE = 200
 _PLACE = "status, waiting_for, queue_name, limit_key, claim_order, fair_key"
 
 # The columns that were asked for, of which the first is the task's id.
@@ -330,7 +337,7 @@ def _ids_sql(line: int, after: Mapping[int, int], share: int) -> Iterator[str]:
             ORDER BY key_hash, id LIMIT {share}"""
 
     if not queue_dialect().has_arrays:
-        for batch in batches(after.items(), _UNITED_AT_ONCE):
+        for batch in batches(after.items(), LONGEST_UNION):
             yield " UNION ALL ".join(f"SELECT * FROM ({of_key(*each)}) AS turn" for each in batch)
     elif after:
         arrays = ", ".join(f"'{{{id_list(each)}}}'::bigint[]" for each in (after, after.values()))

@@ -5,7 +5,6 @@ Call `lock` first, in a transaction. Parts then take turns, so exactly one of th
 
 from typing import NamedTuple
 
-from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.fields import Now
 from django_bgtasks.db.sql import delete_by_id, execute, fetch
 from django_bgtasks.models.celery import CeleryRecord
@@ -50,12 +49,8 @@ def standing(chord_id: str, task_id: str) -> Standing:
 
 
 def add_part(chord_id: str, task_id: str, index: int | None, value: bytes) -> None:
-    now_sql = queue_dialect().now_sql
-    sql = f"""
-        INSERT INTO bgtasks_celery (subject, name, value, number, stored_at, expires_at)
-        VALUES (%s, %s, %s, %s, {now_sql()}, {now_sql(str(_KEEP))})"""
-    names = map(records.digest, (chord_id, task_id))
-    execute(sql, [*names, value, _LAST if index is None else index])
+    subject, name = records.digest(chord_id), records.digest(task_id)
+    records.write(subject, name, value, number=_LAST if index is None else index, keep=_KEEP)
 
 
 def remove_part(chord_id: str, task_id: str) -> None:

@@ -6,9 +6,8 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from django_bgtasks.db import clock, queue_dialect
-from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.fields import Now
-from django_bgtasks.db.sql import delete_by_id, fetch, marks
+from django_bgtasks.db.sql import delete_by_id, execute, fetch, marks
 from django_bgtasks.db.transactions import BATCH, locking, transactional
 from django_bgtasks.models.celery import CeleryRecord
 
@@ -33,15 +32,14 @@ def write(
     subject: str, name: str, value: bytes = b"", *, number: int = 0, keep: float | None
 ) -> None:
     """Insert a record, or replace the one of that subject and name."""
-    row = CeleryRecord(subject=subject, name=name, value=value, number=number, stored_at=Now())
-    row.expires_at = Now(keep) if keep else None
-    has_target = queue_connection().features.supports_update_conflicts_with_target
-    CeleryRecord.objects.bulk_create(
-        [row],
-        update_conflicts=True,
-        update_fields=["value", "number", "stored_at", "expires_at"],
-        unique_fields=["subject", "name"] if has_target else None,
-    )
+    dialect = queue_dialect()
+    key, changed = ["subject", "name"], ["value", "number", "stored_at", "expires_at"]
+    expires_at = dialect.now_sql(f"{keep:f}") if keep else "NULL"
+    sql = f"""
+        INSERT INTO bgtasks_celery ({", ".join(key + changed)})
+        VALUES (%s, %s, %s, %s, {dialect.now_sql()}, {expires_at})
+        {dialect.upsert_sql(key, changed)}"""
+    execute(sql, [subject, name, value, number])
 
 
 def read(name: str, celery_ids: Collection[str]) -> dict[str, Record]:

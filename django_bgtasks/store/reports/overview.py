@@ -11,7 +11,7 @@ from django.db.models import Exists, Min, OuterRef, QuerySet
 from django_bgtasks.conf import settings
 from django_bgtasks.db import queue_dialect
 from django_bgtasks.db.fields import Now, SecondsUntil
-from django_bgtasks.db.sql import among, batches, fetch_by_index, tasks_by
+from django_bgtasks.db.sql import LONGEST_UNION, among, batches, fetch_by_index, tasks_by
 from django_bgtasks.models import Checkpoint, Progress, Queue, Tally, Task, WorkerProcess
 from django_bgtasks.scheduling.served_queues import ServedQueues
 from django_bgtasks.status import IN_STATUS_INDEX, Status
@@ -23,8 +23,6 @@ from django_bgtasks.store.stats import ALL_TIME
 # Counting stops after this many tasks of one status.
 COUNT_CAP = 50_000
 _LEAST_CAP_PER_QUEUE = 100
-# SQLite allows 500 parts in a UNION.
-_QUEUES_PER_QUERY = 250
 _LONGEST_MESSAGE = 300
 # Otherwise PostgreSQL may read every scheduled task through their other index, and sort them.
 _IN_INDEX_ORDER = {"enable_sort": "off"}
@@ -284,7 +282,7 @@ def _ready_counts(cap: int) -> dict[str, tuple[Count, float]]:
         rows = fetch_by_index(f"SELECT counted.* FROM {each}", [names])
     else:
         rows = []
-        for batch in batches(names, _QUEUES_PER_QUERY):
+        for batch in batches(names, LONGEST_UNION):
             union = " UNION ALL ".join([head.format("%s")] * len(batch))
             rows += fetch_by_index(union, [name for name in batch for _ in range(2)])
     return {

@@ -82,8 +82,9 @@ def _plan_prefetch(
         return Take(min(most, fitting - load.unfinished)) if has_room else None
     if not (prefetched := window.prefetched):
         return None
-    size = config.threads + prefetched + (config.async_tasks if load.coroutines else 0)
-    threshold = max(refill_threshold(size), size - prefetched)
+    running = config.threads + (config.async_tasks if load.coroutines else 0)
+    size = running + prefetched
+    threshold = min(max(refill_threshold(size), running), running + window.reserve)
     count = min(size - load.unfinished, most)
     return Take(count, count >= _LARGE_CLAIM) if load.unfinished < threshold else Wait(threshold)
 

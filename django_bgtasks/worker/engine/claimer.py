@@ -154,6 +154,7 @@ class Claimer:
         cursor.crowded_pause = _crowded_pause(cursor, limit) if was_crowded else 0.0
         cursor.crowded_until = monotonic() + cursor.crowded_pause
         if attempts:
+            self._held.window.observe_claim(monotonic() - began)
             self._executor.submit(attempts)
             cursor.first_attempts.note(attempts)
         elif request.first_attempts_after is not None and (choose or not cursor.must_pick):

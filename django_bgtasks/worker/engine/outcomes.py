@@ -82,8 +82,8 @@ def decide(attempt: Attempt, error: BaseException) -> Outcome:
         logger.log(success_level(), message, attempt.name, attempt.id, error.delay)
         return Outcome(Verdict.SNOOZED, delay=error.delay)
     if isinstance(error, Suspended):
-        logger.log(success_level(), "%s #%d %s", attempt.name, attempt.id, error.activity)
-        return Outcome(Verdict.SNOOZED, wait_id=error.wait_id)
+        logger.log(success_level(), "%s #%d %s", attempt.name, attempt.id, error.wait.activity)
+        return Outcome(Verdict.SNOOZED, wait=error.wait)
     problem = Problem.of(error)
     if _spends_no_retry(attempt, error):
         message = "%s #%d was stopped on attempt %d: %s"

@@ -7,6 +7,8 @@ from django_bgtasks.store.attempt import Attempt
 from django_bgtasks.worker.config import Config
 
 REFILL_BELOW = 0.6
+# Under `auto`, a claim is put off until the waiting tasks would last only this many times as long.
+_CLAIMS_AHEAD = 3
 # Under `auto`, a claimed task that has not begun this soon is handed back.
 STALE_AFTER = 0.4
 # Under `auto`: seconds of work to hold, the most tasks to hold, and what counts as a slow task.
@@ -32,6 +34,7 @@ class PrefetchWindow:
         self.fixed = config.prefetch if isinstance(config.prefetch, int) else None
         # The bytes of a task's arguments and its outcome together.
         self._mean_size = 0.0
+        self._claim_duration = _HORIZON
         self.is_cautious = False
         self._most = _MOST_PREFETCHED
         self.reset()
@@ -64,6 +67,12 @@ class PrefetchWindow:
         """How many tasks like the latest can be prefetched without their outcomes piling up."""
         return int(UNRECORDED_BYTES / max(self._mean_size, 1))
 
+    @property
+    def reserve(self) -> int:
+        """How many waiting tasks keep the threads busy during a claim, even during a slow one."""
+        seconds = _CLAIMS_AHEAD * self._claim_duration
+        return math.ceil(self.threads * seconds / max(self._mean_duration, 1e-9))
+
     def write_pause(self, unfinished: int) -> float:
         """Return how long outcomes may gather, as the tasks that wait keep the threads busy."""
         waiting = min(unfinished - self.threads, self.prefetched) if self.fixed is None else 0
@@ -72,6 +81,9 @@ class PrefetchWindow:
     def is_overfull(self, waiting: int) -> bool:
         """Whether tasks have turned so slow that most of those waiting will go stale."""
         return self.fixed is None and waiting * self._quickest / self.threads > 2 * STALE_AFTER
+
+    def observe_claim(self, seconds: float) -> None:
+        self._claim_duration += 0.3 * (seconds - self._claim_duration)
 
     def observe(
         self, attempts: Collection[Attempt], argument_bytes: int = 0, outcome_bytes: int = 0

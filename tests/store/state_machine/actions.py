@@ -1,6 +1,7 @@
 """What callers, operators, workers and time do, to the store and to the model alike."""
 
 from itertools import count
+from time import time
 
 import pytest
 from django.db import transaction
@@ -9,6 +10,7 @@ from django_bgtasks import pause_queue, resume_queue
 from django_bgtasks.db.fields import Now
 from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.models import Wait, WorkerProcess
+from django_bgtasks.scheduling.waits import WaitRequest
 from django_bgtasks.status import WaitingFor
 from django_bgtasks.store import actions, checkpoints, claim, complete, progress, waits, workers
 from django_bgtasks.store.attempt import Outcome, Problem, Verdict
@@ -41,7 +43,7 @@ class Actions(Mirror):
         self.worker_ids = [self._start_worker(), self._start_worker()]
         self.silent = set()
         # The wait at which each attempt has stopped, and which is therefore how it ends.
-        self.wait_ids = {}
+        self.requests = {}
 
     def enqueue(self, task, roll_back=False):
         function = getattr(functions, task.kind).using(
@@ -104,8 +106,8 @@ class Actions(Mirror):
         live = {attempt: self.model.holder(attempt) for attempt in attempts}
         for attempt, ending in zip(attempts, endings, strict=True):
             attempt.outcome = ENDINGS[ending]
-            if wait_id := self.wait_ids.pop(attempt, None):
-                attempt.outcome = Outcome(Verdict.SNOOZED, wait_id=wait_id)
+            if request := self.requests.pop(attempt, None):
+                attempt.outcome = Outcome(Verdict.SNOOZED, wait=request)
             attempt.progress = (next(self.numbers), None, "") if ending == "returns" else None
         report = complete.record(attempts, wait=wait)
         assert not report.locked
@@ -142,23 +144,22 @@ class Actions(Mirror):
         task = self.model.holder(attempt)
         if task is None:
             with pytest.raises(ClaimLost):
-                waits.poll(attempt, waits.Request("stale", WaitingFor(kind), "paid", 0))
-        elif attempt not in self.wait_ids:
-            task.wait = task.wait or kind
-            request = waits.Request(
-                f"wait {task.waits_passed}", WaitingFor(task.wait), "paid", LONG
-            )
+                waits.poll(attempt, WaitRequest("stale", WaitingFor(kind), "paid", 0, time()))
+        elif attempt not in self.requests:
+            kind = WaitingFor(task.wait or kind)
+            request = WaitRequest(f"wait {task.waits_passed}", kind, "paid", LONG, time())
             found = waits.poll(attempt, request)
-            if task.can_go_on:
-                assert found == (task.values.pop(0) if task.wait == "value" and task.values else "")
+            has_value = kind == "value" and task.values
+            if has_value or task.is_time_up:
+                assert found == (task.values.pop(0) if has_value else "")
                 assert waits.poll(attempt, request) == found
                 if not task.has_slept:
                     task.failures = task.crashes = 0
                 task.wait, task.is_time_up, task.has_slept = None, False, False
                 task.waits_passed += 1
             else:
-                assert isinstance(found, int)
-                self.wait_ids[attempt] = found
+                assert found is None
+                self.requests[attempt] = request
 
     def send(self, tasks, roll_back=False):
         value = next(self.numbers)

@@ -186,11 +186,12 @@ class Model:
             or task.crashes >= 3
         ):
             state = "failed"
-        elif outcome.wait_id and not task.can_go_on:
-            task.is_due, state = True, task.wait
-        else:
-            if outcome.wait_id:
+        elif outcome.wait:
+            task.is_due, task.wait = True, outcome.wait.kind.value
+            state = task.next_stop if task.can_go_on else task.wait
+            if task.can_go_on:
                 task.end_wait()
+        else:
             task.is_due = not outcome.delay
             state = task.next_stop
         self.move(task, state)
