@@ -46,10 +46,13 @@ _IS_NOT_CROWDED = """EXISTS (
 # `width_bucket` finds a row's token by binary search. With a join and stale statistics, the planner
 # could scan the table or pair every row with every token.
 _FINISH = """
-    UPDATE bgtasks_task SET {assignments}, encoded_result = {result}
+    UPDATE bgtasks_task SET {assignments}, encoded_result = %(results)s::jsonb ->> id::text
     WHERE {ids} AND {where}
         AND claim = (%(tokens)s::bigint[])[width_bucket(id, %(first_ids)s::bigint[])]
     RETURNING id"""
+_IN_RANGE = "id BETWEEN (%(ids)s::bigint[])[1] AND (%(ids)s::bigint[])[2]"
+# The subquery hides the ids from the planner, which would estimate each of them.
+_IN_LIST = "id = ANY((SELECT %(ids)s::bigint[])::bigint[])"
 # No claim has this token.
 _NO_TOKEN = -1
 # SKIP LOCKED would write each row once more. Locked rows are rare, so the statement gives up
@@ -120,23 +123,18 @@ def finish(
     Unless told to `wait`, it changes nothing if one of them stays locked.
     """
     ids: Sequence[int] = range(min(tokens), max(tokens) + 1)
-    params = {}
-    if len(ids) <= 1.5 * len(tokens):
-        # One scan of a nearly full range is quicker than a search of the index for each id.
-        ids_sql = f"id BETWEEN {ids[0]:d} AND {ids[-1]:d}"
-    else:
-        # The subquery hides the ids from the planner, which would estimate each of them.
-        ids_sql = "id = ANY((SELECT %(ids)s::bigint[])::bigint[])"
-        params["ids"] = _array(ids := sorted(tokens))
+    # One scan of a nearly full range is quicker than a search of the index for each id.
+    is_range = len(ids) <= 1.5 * len(tokens)
+    ids = ids if is_range else sorted(tokens)
     # Neighbours mostly share a claim, so a token is sent only for the first id of each run.
     first_ids = [next(run) for _, run in groupby(ids, tokens.get)]
-    params["first_ids"] = _array(first_ids)
-    params["tokens"] = _array([tokens.get(task_id, _NO_TOKEN) for task_id in first_ids])
-    result = "NULL"
-    if results:
-        result = "%(results)s::jsonb ->> id::text"
-        params["results"] = msgspec.json.encode(results).decode()
-    sql = _FINISH.format(assignments=assignments, ids=ids_sql, where=where, result=result)
+    params = {
+        "ids": _array([ids[0], ids[-1]] if is_range else ids),
+        "first_ids": _array(first_ids),
+        "tokens": _array([tokens.get(task_id, _NO_TOKEN) for task_id in first_ids]),
+        "results": msgspec.json.encode(results).decode() if results else None,
+    }
+    sql = finish_routine(assignments, where, is_range=is_range).statement()
     patience = min(_LEAST_WAIT_MS + _WAIT_MS_PER_ROW * len(tokens), _MOST_WAIT_MS)
     tuning = None if wait else {"lock_timeout": round(patience)}
     try:
@@ -148,6 +146,14 @@ def finish(
     return [task_id for (task_id,) in rows]
 
 
-def _array(numbers: list[int]) -> str:
+@lru_cache(maxsize=8)
+def finish_routine(assignments: str, where: str, *, is_range: bool) -> Routine:
+    ids = _IN_RANGE if is_range else _IN_LIST
+    sql = _FINISH.format(assignments=assignments, ids=ids, where=where)
+    arrays = dict.fromkeys(["ids", "first_ids", "tokens"], "bigint[]")
+    return Routine(sql, arrays | {"results": "jsonb"}, ["bigint"])
+
+
+def _array(numbers: Sequence[int]) -> str:
     """Return an array literal. psycopg would take far longer to adapt each item of a list."""
     return f"{{{msgspec.json.encode(numbers).decode()[1:-1]}}}"

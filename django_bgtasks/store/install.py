@@ -7,7 +7,6 @@ from django_bgtasks.db import (
     dialect_of,
     postgres_dependants,
     postgres_slots,
-    queue_dialect,
     routines,
 )
 from django_bgtasks.db.alias import queue_alias
@@ -27,7 +26,8 @@ def install(using: str) -> None:
             inserts.procedure(dialect),
             postgres_dependants.routine(transitions.dependants_rules()),
             postgres_slots.routine(transitions.slot_rules()),
-            transitions.success_routine(queue_dialect()),
+            *transitions.bulk_success_routines(),
+            transitions.success_routine(dialect),
             waits.poll_routine(dialect),
         ]
         routines.install(db, wanted)

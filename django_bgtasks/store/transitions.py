@@ -191,6 +191,12 @@ def success_routine(dialect: Dialect) -> Routine:
     return Routine(sql, {"id": "bigint", "token": "bigint", "result": "text"}, ["bigint"])
 
 
+def bulk_success_routines() -> list[Routine]:
+    """Return the PostgreSQL routines behind `succeed_in_bulk`."""
+    routine = partial(postgres_batches.finish_routine, _success_sql(), _NOTHING_FOLLOWS)
+    return [routine(is_range=True), routine(is_range=False)]
+
+
 def succeed_and_hand_on(
     tokens: Mapping[int, int],
     results: Mapping[int, str],

@@ -70,7 +70,8 @@ class PrefetchWindow:
     @property
     def reserve(self) -> int:
         """How many waiting tasks keep the threads busy during a claim, even during a slow one."""
-        seconds = _CLAIMS_AHEAD * self._claim_duration
+        # A cautious window is so short that a wide margin would leave room only for tiny claims.
+        seconds = (1 if self.is_cautious else _CLAIMS_AHEAD) * self._claim_duration
         return math.ceil(self.threads * seconds / max(self._mean_duration, 1e-9))
 
     def write_pause(self, unfinished: int) -> float:
