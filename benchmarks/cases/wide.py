@@ -87,6 +87,11 @@ def queues(trial):
     return enqueue_and_drain(trial, lambda number: tasks[number % len(tasks)].prepare(number))
 
 
+@case("small-queues", "No-op tasks, four in each queue", growing(2_000, 20_000, 80_000))
+def small_queues(trial):
+    return enqueue_and_drain(trial, lambda n: noop.using(queue_name=f"queue-{n // 4}").prepare(n))
+
+
 @case("retries", "A retry storm: every task raises twice, then succeeds", growing(50, 500, 5_000))
 def retries(trial):
     enqueue_many(fail_at_first.prepare(number) for number in range(trial.size))

@@ -13,7 +13,7 @@ from kombu.exceptions import KombuError
 from kombu.serialization import prepare_accept_content
 
 from django_bgtasks import registry
-from django_bgtasks.celery import apps, attempts, chords, requests, tasks
+from django_bgtasks.celery import apps, attempts, chords, requests, revocations, tasks
 from django_bgtasks.celery.messages import Envelope
 from django_bgtasks.context import current_task
 from django_bgtasks.exceptions import Undecodable
@@ -71,7 +71,7 @@ def _why_revoked(row: Task) -> str:
     if row.error_type == aborts.EXPIRED:
         return "expired"
     was_stopped = row.error_type in ("TaskCancelled", *aborts.LOST)
-    has_begun = was_stopped and row.error is not None and row.error.message != attempts.REVOKED
+    has_begun = was_stopped and row.error is not None and row.error.message != revocations.REVOKED
     return "terminated" if has_begun else "revoked"
 
 

@@ -1,6 +1,5 @@
 """Runs one attempt at a Celery task through Celery's tracer, and tells the queue how it ended."""
 
-import math
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -18,31 +17,28 @@ from kombu.exceptions import KombuError
 from kombu.serialization import prepare_accept_content
 from msgspec.structs import replace
 
-from django_bgtasks import tracing
-from django_bgtasks.celery import apps, control, messages, requests, soft_limits
+from django_bgtasks.celery import apps, control, messages, requests, revocations, soft_limits
 from django_bgtasks.celery.messages import Envelope, Request
 from django_bgtasks.celery.sending import Message
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.transactions import transactional
 from django_bgtasks.db.travel import real_monotonic
-from django_bgtasks.exceptions import Fail, Retry, Snooze, TaskCancelled
+from django_bgtasks.exceptions import Fail, Retry, Snooze
 from django_bgtasks.models import Task
-from django_bgtasks.store import actions, checkpoints
+from django_bgtasks.store import checkpoints
 from django_bgtasks.store.attempt import Attempt, Problem, current_attempt
 from django_bgtasks.store.calls import Call
-from django_bgtasks.store.celery import records, rows
+from django_bgtasks.store.celery import rows
 from django_bgtasks.task.definition import Definition
 
 # The result in the row of a task that raised `Ignore`, as one that is replaced does.
 IGNORED = "celery.exceptions.Ignore"
-REVOKED = "The task was revoked before it began."
 HOSTNAME = control.node_name(socket.gethostname())
 _UNSET = object()
 _NO_LIMIT = nullcontext()
 _TRUSTED_FOR, _OUTAGE_TIMEOUT = 0.5, 30.0
 # An error that looks like an outage may come every time, so a task runs again only this often.
 _OUTAGES = 3
-_REVOCATIONS_LAST = 0.05
 
 
 class TracerFailed(Fail):
@@ -125,34 +121,6 @@ def check_connection() -> None:
     run.connected_at = real_monotonic()
 
 
-class Revocations:
-    """Knows the ids that were revoked before their task had a row that could be cancelled."""
-
-    def __init__(self) -> None:
-        self._known: tuple[int | None, float, set[str]] = None, -math.inf, set()
-
-    def check(self, attempt: Attempt, celery_id: str) -> None:
-        token, read_at, digests = self._known
-        now = real_monotonic()
-        # A reading serves its own claim. For a moment it also serves the tasks that were already
-        # waiting, as to revoke one of those cancels its row.
-        is_recent = now - read_at < min(-attempt.due_in, _REVOCATIONS_LAST)
-        if not (is_recent or token == attempt.claim.token):
-            try:
-                with tracing.untraced():
-                    digests = records.revoked_digests()
-            except Error:
-                # The task has not begun, so it can wait for the database.
-                raise Snooze(1) from None
-            self._known = attempt.claim.token, now, digests
-        if digests and records.digest(celery_id) in digests:
-            actions.cancel(Task.rows.filter(pk=attempt.id))
-            raise TaskCancelled(REVOKED)
-
-
-_revocations = Revocations()
-
-
 class Caller:
     """Calls one Celery task for the attempts of a worker."""
 
@@ -176,7 +144,7 @@ class Caller:
             self._apply_own_options(attempt, envelope)
         request = self._open(attempt, envelope)
         run = attempt.announcer = Run(request, has_own_row=bool(envelope.headers))
-        _revocations.check(attempt, run.celery_id)
+        revocations.check(attempt, request)
         if signals.task_received.receivers:
             signals.task_received.send(sender=None, request=requests.build(self._task, request))
         try:

@@ -4,7 +4,7 @@ These are only faster ways to apply the store's rules. The store passes in which
 which columns to set, and handles whatever a statement leaves out as it does on other databases.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from itertools import groupby
@@ -14,6 +14,7 @@ import msgspec
 from django.db import OperationalError
 
 from django_bgtasks.db import errors
+from django_bgtasks.db.postgres import Tuning
 from django_bgtasks.db.routines import Routine
 from django_bgtasks.db.sql import fetch_by_index
 
@@ -45,11 +46,15 @@ _IS_NOT_CROWDED = """EXISTS (
 
 # `width_bucket` finds a row's token by binary search. With a join and stale statistics, the planner
 # could scan the table or pair every row with every token.
-_FINISH = """
+_END = """
     UPDATE bgtasks_task SET {assignments}, encoded_result = %(results)s::jsonb ->> id::text
-    WHERE {ids} AND {where}
-        AND claim = (%(tokens)s::bigint[])[width_bucket(id, %(first_ids)s::bigint[])]
-    RETURNING id"""
+    WHERE {ids} AND claim = (%(tokens)s::bigint[])[width_bucket(id, %(first_ids)s::bigint[])]"""
+END_PARAMETERS = {
+    "ids": "bigint[]",
+    "first_ids": "bigint[]",
+    "tokens": "bigint[]",
+    "results": "jsonb",
+}
 _IN_RANGE = "id BETWEEN (%(ids)s::bigint[])[1] AND (%(ids)s::bigint[])[2]"
 # The subquery hides the ids from the planner, which would estimate each of them.
 _IN_LIST = "id = ANY((SELECT %(ids)s::bigint[])::bigint[])"
@@ -122,36 +127,52 @@ def finish(
 
     Unless told to `wait`, it changes nothing if one of them stays locked.
     """
-    ids: Sequence[int] = range(min(tokens), max(tokens) + 1)
     # One scan of a nearly full range is quicker than a search of the index for each id.
-    is_range = len(ids) <= 1.5 * len(tokens)
-    ids = ids if is_range else sorted(tokens)
-    # Neighbours mostly share a claim, so a token is sent only for the first id of each run.
-    first_ids = [next(run) for _, run in groupby(ids, tokens.get)]
-    params = {
-        "ids": _array([ids[0], ids[-1]] if is_range else ids),
-        "first_ids": _array(first_ids),
-        "tokens": _array([tokens.get(task_id, _NO_TOKEN) for task_id in first_ids]),
-        "results": msgspec.json.encode(results).decode() if results else None,
-    }
+    is_range = max(tokens) - min(tokens) < 1.5 * len(tokens)
     sql = finish_routine(assignments, where, is_range=is_range).statement()
-    patience = min(_LEAST_WAIT_MS + _WAIT_MS_PER_ROW * len(tokens), _MOST_WAIT_MS)
-    tuning = None if wait else {"lock_timeout": round(patience)}
-    try:
-        rows = fetch_by_index(sql, params, tuning, ends_transaction=wait)
-    except OperationalError as error:
-        if wait or not errors.is_lock_timeout(error):
-            raise
-        return []
+    params = end_params(tokens, results, is_range=is_range)
+    if wait:
+        rows = fetch_by_index(sql, params, ends_transaction=True)
+    else:
+        rows = unless_locked(lambda tuning: fetch_by_index(sql, params, tuning), len(tokens))
     return [task_id for (task_id,) in rows]
 
 
 @lru_cache(maxsize=8)
 def finish_routine(assignments: str, where: str, *, is_range: bool) -> Routine:
-    ids = _IN_RANGE if is_range else _IN_LIST
-    sql = _FINISH.format(assignments=assignments, ids=ids, where=where)
-    arrays = dict.fromkeys(["ids", "first_ids", "tokens"], "bigint[]")
-    return Routine(sql, arrays | {"results": "jsonb"}, ["bigint"])
+    sql = f"{end_sql(assignments, is_range=is_range)} AND {where} RETURNING id"
+    return Routine(sql, END_PARAMETERS, ["bigint"])
+
+
+def end_sql(assignments: str, *, is_range: bool = False) -> str:
+    """Return an UPDATE of the tasks that still have their claim's token. It ends in a WHERE."""
+    return _END.format(assignments=assignments, ids=_IN_RANGE if is_range else _IN_LIST)
+
+
+def end_params(
+    tokens: Mapping[int, int], results: Mapping[int, str], *, is_range: bool = False
+) -> dict[str, object]:
+    """Return the values for `end_sql`, given each task's token and result by its id."""
+    ids = range(min(tokens), max(tokens) + 1) if is_range else sorted(tokens)
+    # Neighbours mostly share a claim, so a token is sent only for the first id of each run.
+    first_ids = [next(run) for _, run in groupby(ids, tokens.get)]
+    return {
+        "ids": _array([ids[0], ids[-1]] if is_range else ids),
+        "first_ids": _array(first_ids),
+        "tokens": _array([tokens.get(task_id, _NO_TOKEN) for task_id in first_ids]),
+        "results": msgspec.json.encode(results).decode() if results else None,
+    }
+
+
+def unless_locked(fetch: Callable[[Tuning], list[Any]], task_count: int) -> list[Any]:
+    """Call `fetch` with the settings to run under. Return no rows if a task stays locked."""
+    patience = min(_LEAST_WAIT_MS + _WAIT_MS_PER_ROW * task_count, _MOST_WAIT_MS)
+    try:
+        return fetch({"lock_timeout": round(patience)})
+    except OperationalError as error:
+        if not errors.is_lock_timeout(error):
+            raise
+        return []
 
 
 def _array(numbers: Sequence[int]) -> str:

@@ -7,13 +7,11 @@ of that task's unmet edges, and has housekeeping check every other edge.
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
-from django.db import OperationalError
-
-from django_bgtasks.db import errors, postgres
+from django_bgtasks.db import postgres
 from django_bgtasks.db.alias import queue_connection
+from django_bgtasks.db.postgres_batches import END_PARAMETERS, end_params, end_sql, unless_locked
 from django_bgtasks.db.routines import Routine
 from django_bgtasks.db.sql import id_list
 from django_bgtasks.db.transactions import transaction
@@ -23,10 +21,7 @@ from django_bgtasks.db.transactions import transaction
 _LOCK = "SELECT FROM bgtasks_task WHERE id IN ({ids}) FOR NO KEY UPDATE"
 _FINISH = """
     WITH ended AS (
-        UPDATE bgtasks_task SET {succeeded}, encoded_result = %(results)s::jsonb ->> id::text
-        WHERE id = ANY((SELECT %(ids)s::bigint[])::bigint[]) AND limit_key IS NULL
-            AND claim = (%(tokens)s::bigint[])[width_bucket(id, %(ids)s::bigint[])]
-        RETURNING id
+        {end} AND limit_key IS NULL RETURNING id
     ), edges AS (
         SELECT edge.* FROM ended, LATERAL (
             SELECT id, task_id FROM bgtasks_dependency
@@ -59,8 +54,6 @@ _FINISH = """
     SELECT ARRAY(SELECT id FROM ended), ARRAY(SELECT DISTINCT queue_name::text FROM freed),
         (SELECT count(*) FROM freed),
         EXISTS (SELECT FROM marked WHERE state <> 'met') OR EXISTS (SELECT FROM reminded)"""
-# As in `postgres_batches.finish`, a task that stays locked makes the statement give up.
-_GIVE_UP_SOON = postgres.set_local({"lock_timeout": "20ms"})
 
 
 class Rules(NamedTuple):
@@ -86,27 +79,21 @@ class Finished(NamedTuple):
 
 @lru_cache(maxsize=4)
 def routine(rules: Rules) -> Routine:
-    parameters = {"ids": "bigint[]", "tokens": "bigint[]", "results": "jsonb"}
-    returns = ["bigint[]", "text[]", "bigint", "boolean"]
-    return Routine(_FINISH.format_map(rules._asdict()), parameters, returns)
+    sql = _FINISH.format(end=end_sql(rules.succeeded), **rules._asdict())
+    return Routine(sql, END_PARAMETERS, ["bigint[]", "text[]", "bigint", "boolean"])
 
 
 def finish(rules: Rules, tokens: Mapping[int, int], results: Mapping[int, str]) -> Finished:
     """End the tasks that have no limit and still have their claim's token."""
-    ids = sorted(tokens)
-    params = {
-        "ids": f"{{{id_list(ids)}}}",
-        "tokens": f"{{{id_list(tokens[task_id] for task_id in ids)}}}",
-        "results": msgspec.json.encode(results).decode(),
-    }
-    statements = [*_GIVE_UP_SOON, _LOCK.format(ids=id_list(ids)), routine(rules).statement()]
-    db = queue_connection()
-    try:
+    statements = [_LOCK.format(ids=id_list(sorted(tokens))), routine(rules).statement()]
+    params, db = end_params(tokens, results), queue_connection()
+
+    def fetch(tuning: postgres.Tuning) -> list[Any]:
         # On a worker's connection, statements that are sent together are one transaction.
         with nullcontext() if postgres.is_tuned(db) else transaction(), db.cursor() as cursor:
-            postgres.execute_together(cursor, statements, params)
-            return Finished._make(cursor.fetchone())
-    except OperationalError as error:
-        if not errors.is_lock_timeout(error):
-            raise
-        return Finished([], [], 0, needs_housekeeping=False)
+            postgres.execute_together(cursor, [*postgres.set_local(tuning), *statements], params)
+            return list(cursor.fetchall())
+
+    for row in unless_locked(fetch, len(tokens)):
+        return Finished._make(row)
+    return Finished([], [], 0, needs_housekeeping=False)

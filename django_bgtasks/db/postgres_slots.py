@@ -5,25 +5,26 @@ never adds to the slots in use. For any slot that it does not hand on, it reques
 """
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
-from django.db import OperationalError
 
-from django_bgtasks.db import errors
-from django_bgtasks.db.postgres_batches import ClaimSQL
+from django_bgtasks.db.postgres_batches import (
+    END_PARAMETERS,
+    ClaimSQL,
+    end_params,
+    end_sql,
+    unless_locked,
+)
 from django_bgtasks.db.routines import Routine
-from django_bgtasks.db.sql import fetch_by_index, id_list
+from django_bgtasks.db.sql import fetch_by_index
 
 # All parts see the rows as they were before, so the count of used slots includes those just freed.
 # It is above the limit only if that has been lowered. A key that begins with a space is shared.
 _FINISH = """
     WITH ended AS (
-        UPDATE bgtasks_task SET {succeeded}, encoded_result = %(results)s::jsonb ->> id::text
-        WHERE id = ANY((SELECT %(ids)s::bigint[])::bigint[])
-            AND claim = (%(tokens)s::bigint[])[width_bucket(id, %(ids)s::bigint[])]
-            AND NOT has_dependants AND coalesce(limit_key, '') <> ''
+        {end} AND NOT has_dependants AND coalesce(limit_key, '') <> ''
         RETURNING id, limit_key AS key, CASE WHEN starts_with(limit_key, ' ')
             THEN ' ' || split_part(limit_key, ' ', 2) ELSE name END AS name
     ), freed AS (
@@ -67,8 +68,6 @@ _FINISH = """
         ARRAY(SELECT DISTINCT queue FROM successors WHERE NOT is_claimed),
         EXISTS (SELECT FROM requested)
     )::text"""
-# As in `postgres_batches.finish`, a task that stays locked makes the statement give up.
-_GIVE_UP_SOON = {"lock_timeout": "20ms"}
 
 
 class Rules(NamedTuple):
@@ -100,9 +99,8 @@ class Finished(NamedTuple):
 @lru_cache(maxsize=4)
 def routine(rules: Rules) -> Routine:
     columns = ", ".join(column for column, _ in rules.claim.columns)
-    sql = _FINISH.format(columns=columns, **rules._asdict())
-    parameters = {"ids": "bigint[]", "tokens": "bigint[]", "results": "jsonb"}
-    return Routine(sql, parameters | dict(rules.claim.parameters), ["text"])
+    sql = _FINISH.format(end=end_sql(rules.succeeded), columns=columns, **rules._asdict())
+    return Routine(sql, END_PARAMETERS | dict(rules.claim.parameters), ["text"])
 
 
 def finish(
@@ -112,17 +110,8 @@ def finish(
     claim_params: Mapping[str, object],
 ) -> Finished:
     """End the limited tasks that still have their claim's token."""
-    ids = sorted(tokens)
-    params = {
-        "ids": f"{{{id_list(ids)}}}",
-        "tokens": f"{{{id_list(tokens[task_id] for task_id in ids)}}}",
-        "results": msgspec.json.encode(results).decode(),
-        **claim_params,
-    }
-    try:
-        [(reply,)] = fetch_by_index(routine(rules).statement(), params, _GIVE_UP_SOON)
-    except OperationalError as error:
-        if not errors.is_lock_timeout(error):
-            raise
-        return Finished([], [], [], needs_housekeeping=False)
-    return Finished._make(msgspec.json.decode(reply))
+    params = {**end_params(tokens, results), **claim_params}
+    fetch = partial(fetch_by_index, routine(rules).statement(), params)
+    for (reply,) in unless_locked(fetch, len(tokens)):
+        return Finished._make(msgspec.json.decode(reply))
+    return Finished([], [], [], needs_housekeeping=False)

@@ -16,7 +16,7 @@ from django.db import ProgrammingError
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import atomic
 
-from django_bgtasks.db import errors, postgres
+from django_bgtasks.db import dialect_of, errors, postgres
 from django_bgtasks.db.alias import queue_connection
 from django_bgtasks.db.sql import fetch, fetch_by_index
 
@@ -87,7 +87,7 @@ class Routine:
 
     def _is_frequent_on(self, db: BaseDatabaseWrapper) -> bool:
         # Whoever counts or inspects queries must see the same ones each time.
-        if db.vendor != "postgresql" or db.connection is None or db.queries_logged:
+        if not dialect_of(db).has_batch_statements or db.connection is None or db.queries_logged:
             return False
         times = self._times_run[db.connection] = self._times_run.get(db.connection, 0) + 1
         return times > _WORTHWHILE_AFTER

@@ -43,12 +43,12 @@ def prune() -> tuple[int, bool]:
     for name in _due_names():
         batch_deleted, batch_seen = _prune(name)
         deleted, seen = deleted + batch_deleted, seen + batch_seen
-        if seen >= _batch_size():
+        if seen >= batch_size():
             break
-    return deleted, records.prune() or seen >= _batch_size() or marked >= BATCH
+    return deleted, records.prune() or seen >= batch_size() or marked >= BATCH
 
 
-def _batch_size() -> int:
+def batch_size() -> int:
     """Return how many tasks to delete at once. Pruning must keep up with batch statements."""
     return 4 * BATCH if queue_dialect().has_batch_statements else BATCH
 
@@ -132,8 +132,8 @@ def _prune(name: str) -> tuple[int, int]:
     due = Task.rows.filter(name=name, prune_at__lte=Now()).order_by("prune_at")
     if reached := _reached.pop(name, None):
         due = due.filter(prune_at__gte=reached)
-    in_order = list(locking(due).values_list("id", flat=True)[: _batch_size()])
-    if len(in_order) == _batch_size():
+    in_order = list(locking(due).values_list("id", flat=True)[: batch_size()])
+    if len(in_order) == batch_size():
         _reached[name] = Task.rows.values_list("prune_at", flat=True).get(pk=in_order[-1])
     ids = set(in_order)
     kept = _needed_by_dependants(ids) | _protected(ids)

@@ -12,7 +12,7 @@ from asgiref.sync import async_to_sync
 from django.db import transaction
 
 from django_bgtasks import Fail, background_task, current_task
-from django_bgtasks.exceptions import Unresumable, Unstorable
+from django_bgtasks.exceptions import Suspended, Unresumable, Unstorable
 from django_bgtasks.models import Message, Task, Wait
 from django_bgtasks.testing import run_tasks
 from tests.bodies import BODIES, atomic, enqueue, fresh
@@ -154,6 +154,28 @@ def test_a_sleep_that_ends_while_the_attempt_is_ending_wakes_the_task(clock):
             run_tasks(queues="another")
 
     assert state(enqueue(body)) == "succeeded"
+
+
+def test_a_sleep_counts_from_its_call_however_late_it_is_stored(clock):
+    def body():
+        try:
+            nap()
+        finally:
+            clock.shift(HOUR / 4)
+
+    assert state(task := enqueue(body)) == "sleep"
+    assert task.wait.due_at == NOON + timedelta(hours=1)
+
+
+def test_a_first_attempt_goes_to_sleep_without_a_query_of_its_own(django_assert_num_queries):
+    def body():
+        with django_assert_num_queries(0), pytest.raises(Suspended):
+            nap()
+        checked.append(True)
+
+    checked = []
+
+    assert (state(enqueue(body)), checked) == ("sleep", [True])
 
 
 @pytest.mark.parametrize("ends", ["later", "while the attempt is ending", "by wake"])

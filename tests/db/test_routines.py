@@ -5,9 +5,11 @@ from django.core.management import call_command
 from django.db import connection, transaction
 
 from django_bgtasks import Worker, current_task, enqueue_many
-from django_bgtasks.db import postgres
+from django_bgtasks.db import postgres, queue_dialect
+from django_bgtasks.db.routines import Routine
+from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.models import Task
-from django_bgtasks.store import claim
+from django_bgtasks.store import checkpoints, claim
 from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_worker
 from tests.bodies import atomic, enqueue, fresh
@@ -77,6 +79,52 @@ def test_a_lost_claim_undoes_an_atomic_task_that_ends_through_a_function():
     run_tasks()
 
     assert (fresh(task).status, task.attempts, Note.objects.count()) == ("succeeded", 2, 0)
+
+
+def test_steps_through_a_function_reset_the_counts_and_stop_with_the_claim():
+    seen = []
+
+    def body():
+        if current_task().attempt > 1:
+            return
+        task, row = current_task(), Task.objects.filter(pk=current_task().id)
+        for number in range(15):
+            task.step(f"step {number}", int, number)
+        row.update(failures=2, crashes=1)
+        task.step("after a setback", int)
+        seen.append(row.values_list("failures", "crashes").get())
+        row.update(claim=0)
+        try:
+            task.step("too late", int)
+        except ClaimLost:
+            seen.append("lost")
+
+    task = enqueue(body)
+    sent = []
+    with connection.execute_wrapper(lambda run, sql, *rest: sent.append(sql) or run(sql, *rest)):
+        run_tasks(raise_failures=True)
+
+    assert seen == [(0, 0), "lost"]
+    assert task.checkpoints.count() == 16
+    assert any(checkpoints.write_routine(queue_dialect()).name in sql for sql in sent)
+
+
+def test_every_routine_of_a_busy_worker_has_its_function(monkeypatch):
+    used, statement = set(), Routine.statement
+    monkeypatch.setattr(Routine, "statement", lambda self: used.add(self.name) or statement(self))
+
+    def body():
+        current_task().step("first", int)
+        current_task().sleep("nap", 0.01)
+        return current_task().wait_for("paid")
+
+    with Worker():
+        task = enqueue(body)
+        task.send("paid", 5)
+        assert task.join(60).result == 5
+
+    assert len(used) >= 7
+    assert used <= set(functions())
 
 
 def test_removing_the_app_removes_its_functions():

@@ -146,11 +146,11 @@ def test_succeeded_and_cancelled_tasks_stay_a_week_and_failed_ones_for_good(sett
 
 
 def test_pruning_goes_a_batch_at_a_time():
-    enqueue_many(echo.prepare() for _ in range(1_500))
+    enqueue_many(echo.prepare() for _ in range(prune.batch_size() + 500))
     Task.objects.all().cancel()
     age(days=8)
 
-    assert [prune.prune(), prune.prune()] == [(1_000, True), (500, False)]
+    assert [prune.prune(), prune.prune()] == [(prune.batch_size(), True), (500, False)]
 
 
 @pytest.mark.parametrize("priority", [50, "high", F("priority") + 50])

@@ -84,9 +84,9 @@ def test_every_table_that_points_at_a_task_loses_only_the_pruned_tasks_rows():
 
 
 def test_a_task_that_falls_due_behind_a_long_run_of_pruning_is_pruned_too():
-    late, *old = enqueue_many(echo.prepare() for _ in range(1_101))
+    late, *old = enqueue_many(echo.prepare() for _ in range(prune.batch_size() + 101))
     Task.objects.filter(pk__gte=old[0]).update(prune_at=timezone.now() - timedelta(minutes=1))
-    assert prune.prune() == (1_000, True)
+    assert prune.prune() == (prune.batch_size(), True)
 
     Task.objects.filter(pk=late).update(prune_at=timezone.now() - timedelta(minutes=2))
 

@@ -25,7 +25,7 @@ from django_bgtasks.db.sql import (
 from django_bgtasks.db.transactions import BATCH, for_update, transactional
 from django_bgtasks.models import Dependency, Task
 from django_bgtasks.status import ENDED, DependencyState, Status, WaitingFor
-from django_bgtasks.store import transitions
+from django_bgtasks.store import enqueue, transitions
 from django_bgtasks.store.attempt import Problem
 from django_bgtasks.store.blocking import rechecks
 from django_bgtasks.store.calls import StoredOptions
@@ -198,9 +198,7 @@ def _lock_both_ends(edges: list[Edge]) -> tuple[dict[int, LockedTask], set[int]]
     tasks = {task.id: task for task in transitions.lock(ids)}
     # A claim that came for one of these in the meantime has skipped it.
     notify.wake({task.queue_name for task in tasks.values() if task.status == Status.READY})
-    if missed := ids - tasks.keys():
-        missed = set(Task.rows.filter(pk__in=among(missed)).values_list("id", flat=True))
-    return tasks, missed
+    return tasks, enqueue.existing_ids(ids - tasks.keys())
 
 
 def _check(edges: list[Edge]) -> tuple[int, set[int]]:

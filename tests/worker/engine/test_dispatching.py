@@ -16,6 +16,7 @@ from django_bgtasks.models import Task, WorkerProcess
 from django_bgtasks.store import claim
 from django_bgtasks.worker.config import Config
 from django_bgtasks.worker.engine import prefetch
+from django_bgtasks.worker.engine.capacity import Load, Wait, plan_claim
 from tests.callers import uncommitted
 from tests.testapp.tasks.basics import aecho, agated, echo, gated, lenient, mark
 from tests.waiting import DEADLINE, wait_until
@@ -53,6 +54,23 @@ def test_tasks_start_by_priority_and_then_by_id(ledger):
     Worker(threads=1, burst=True).run()
 
     assert labels(ledger) == [4, 2, 5, 0, 3, 1]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("claim_seconds", "claims_below"), [(0.002, 8 + 12), (0.05, 125)])
+def test_the_quicker_a_claim_is_the_later_it_comes(claim_seconds, claims_below):
+    config = Config.of("A test", threads=8)
+    window = prefetch.PrefetchWindow(config)
+    for _ in range(200):
+        window.observe([SimpleNamespace(duration=0.004)] * 100)
+        window.observe_claim(claim_seconds)
+
+    def plan(unfinished):
+        load = Load(unfinished, unfinished, 0, prefetch.HELD_BYTES, 0, knows_async_tasks=False)
+        return plan_claim(load, config, window, must_pick=False)
+
+    assert isinstance(plan(claims_below + 1), Wait)
+    assert plan(claims_below - 1).size == pytest.approx(208 - claims_below + 1, abs=1)
 
 
 def test_with_a_prefetch_of_32_nothing_is_claimed_until_19_are_left(ledger, claim_sizes):
