@@ -112,7 +112,7 @@ def claim_routine(rules: ClaimSQL) -> Routine:
         columns=", ".join(f"({column})::{kind}" for column, kind in rules.columns),
         padding=", NULL" * (len(rules.columns) - 2),
     )
-    return Routine(sql, dict(rules.parameters), [kind for _, kind in rules.columns])
+    return Routine("claim", sql, dict(rules.parameters), [kind for _, kind in rules.columns])
 
 
 def finish(
@@ -141,7 +141,7 @@ def finish(
 @lru_cache(maxsize=8)
 def finish_routine(assignments: str, where: str, *, is_range: bool) -> Routine:
     sql = f"{end_sql(assignments, is_range=is_range)} AND {where} RETURNING id"
-    return Routine(sql, END_PARAMETERS, ["bigint"])
+    return Routine("succeed", sql, END_PARAMETERS, ["bigint"])
 
 
 def end_sql(assignments: str, *, is_range: bool = False) -> str:

@@ -80,7 +80,8 @@ class Finished(NamedTuple):
 @lru_cache(maxsize=4)
 def routine(rules: Rules) -> Routine:
     sql = _FINISH.format(end=end_sql(rules.succeeded), **rules._asdict())
-    return Routine(sql, END_PARAMETERS, ["bigint[]", "text[]", "bigint", "boolean"])
+    returns = ["bigint[]", "text[]", "bigint", "boolean"]
+    return Routine("succeed_and_free", sql, END_PARAMETERS, returns)
 
 
 def finish(rules: Rules, tokens: Mapping[int, int], results: Mapping[int, str]) -> Finished:

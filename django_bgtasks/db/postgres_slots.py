@@ -100,7 +100,8 @@ class Finished(NamedTuple):
 def routine(rules: Rules) -> Routine:
     columns = ", ".join(column for column, _ in rules.claim.columns)
     sql = _FINISH.format(end=end_sql(rules.succeeded), columns=columns, **rules._asdict())
-    return Routine(sql, END_PARAMETERS | dict(rules.claim.parameters), ["text"])
+    parameters = END_PARAMETERS | dict(rules.claim.parameters)
+    return Routine("succeed_and_hand_on", sql, parameters, ["text"])
 
 
 def finish(

@@ -4,7 +4,6 @@ Unlike a function in a SELECT, a CALL is not planned, and no pooler sends it to 
 """
 
 from collections.abc import Mapping
-from hashlib import sha256
 from weakref import WeakKeyDictionary, WeakSet
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -28,7 +27,7 @@ class Procedure:
         declared = [*parameters.values(), *map("OUT {} {}".format, results, returns)]
         definition = f"""({", ".join(declared)})
             LANGUAGE plpgsql AS $$ BEGIN {body} INTO {", ".join(results)}; END $$"""
-        self.name = f"{routines.PREFIX}{label}_{sha256(definition.encode()).hexdigest()[:8]}"
+        self.name = routines.name_of(label, definition)
         self.create_sql = f"CREATE PROCEDURE {self.name}{definition}"
         self._results = ["NULL"] * len(returns)
         # Each is by the driver's connection.

@@ -49,6 +49,8 @@ class Installable(Protocol):
 class Routine:
     """A statement that returns rows, with the SQL types of its placeholders and of its columns."""
 
+    # What it does, for whoever reads the server's statistics or logs.
+    label: str
     sql: str
     parameters: Mapping[str, str]
     returns: Iterable[str]
@@ -63,7 +65,7 @@ class Routine:
 
     @cached_property
     def name(self) -> str:
-        return PREFIX + sha256(self.definition.encode()).hexdigest()[:16]
+        return name_of(self.label, self.definition)
 
     @cached_property
     def definition(self) -> str:
@@ -95,6 +97,10 @@ class Routine:
     @cached_property
     def _times_run(self) -> WeakKeyDictionary[object, int]:
         return WeakKeyDictionary()
+
+
+def name_of(label: str, definition: str) -> str:
+    return f"{PREFIX}{label}_{sha256(definition.encode()).hexdigest()[:16]}"
 
 
 def callable_on(db: BaseDatabaseWrapper) -> set[str]:

@@ -66,7 +66,8 @@ def read_routine(dialect: Dialect) -> Routine:
     sql = f"""
         SELECT name, CASE WHEN {is_short} THEN value END
         FROM bgtasks_checkpoint WHERE task_id = %(task)s ORDER BY name LIMIT %(limit)s"""
-    return Routine(sql, {"task": "bigint", "limit": "integer"}, ["varchar", "text"])
+    parameters = {"task": "bigint", "limit": "integer"}
+    return Routine("read_checkpoints", sql, parameters, ["varchar", "text"])
 
 
 def read_group(task_id: int, group: str) -> dict[str, str]:
@@ -113,7 +114,8 @@ def write_routine(dialect: Dialect) -> Routine:
             AND crashes = coalesce(%(crashes)s, crashes) {for_update()}"""
     sql = f"{_upsert_sql(dialect, source)} {'RETURNING id' if dialect.has_batch_statements else ''}"
     numbers = dict.fromkeys(["task", "token", *Setbacks._fields], "bigint")
-    return Routine(sql, numbers | dict.fromkeys(Entry._fields, "text"), ["bigint"])
+    texts = dict.fromkeys(Entry._fields, "text")
+    return Routine("write_checkpoint", sql, numbers | texts, ["bigint"])
 
 
 @transactional

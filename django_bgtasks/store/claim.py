@@ -218,7 +218,7 @@ def scan_routine(dialect: Dialect) -> routines.Routine:
     sql = f"""
         SELECT value, 0 FROM ({ready}) AS ready
         UNION ALL SELECT name, 1 FROM bgtasks_queue WHERE paused"""
-    return routines.Routine(sql, {}, ["varchar", "integer"])
+    return routines.Routine("ready_queues", sql, {}, ["varchar", "integer"])
 
 
 def cancelled_and_lost(attempts: Collection[Attempt]) -> tuple[list[Attempt], list[Attempt]]:

@@ -52,4 +52,4 @@ def routine(dialect: Dialect) -> Routine:
         f"{until('heartbeat_at', 'bgtasks_worker')} + %(dead_after)s",
     ]
     kinds = ["bigint" if name == "dependencies" else "float8" for name in NextDue._fields]
-    return Routine(f"SELECT {', '.join(columns)}", {"dead_after": "float8"}, kinds)
+    return Routine("next_due", f"SELECT {', '.join(columns)}", {"dead_after": "float8"}, kinds)

@@ -188,7 +188,8 @@ def success_routine(dialect: Dialect) -> Routine:
         UPDATE bgtasks_task SET {_success_sql()}, encoded_result = %(result)s
         WHERE id = %(id)s AND claim = %(token)s AND {_NOTHING_FOLLOWS}
         {"RETURNING id" if dialect.has_batch_statements else ""}"""
-    return Routine(sql, {"id": "bigint", "token": "bigint", "result": "text"}, ["bigint"])
+    parameters = {"id": "bigint", "token": "bigint", "result": "text"}
+    return Routine("succeed_one", sql, parameters, ["bigint"])
 
 
 def bulk_success_routines() -> list[Routine]:

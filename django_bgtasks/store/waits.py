@@ -141,7 +141,7 @@ def poll_routine(dialect: Dialect) -> Routine:
             ORDER BY task_id, name, id LIMIT 1
         )"""
     parameters = {"task": "bigint", "step": "text", "name": "text"}
-    return Routine(sql, parameters, ["text", "bigint", "boolean", "bigint", "text"])
+    return Routine("poll_wait", sql, parameters, ["text", "bigint", "boolean", "bigint", "text"])
 
 
 @transactional

@@ -9,7 +9,7 @@ from django_bgtasks.db import postgres, queue_dialect
 from django_bgtasks.db.routines import Routine
 from django_bgtasks.exceptions import ClaimLost
 from django_bgtasks.models import Task
-from django_bgtasks.store import checkpoints, claim
+from django_bgtasks.store import checkpoints, claim, next_due, transitions
 from django_bgtasks.testing import run_tasks
 from tests.admin.rows import add_worker
 from tests.bodies import atomic, enqueue, fresh
@@ -188,3 +188,28 @@ def test_a_plan_that_was_made_for_an_empty_table_reads_little_of_a_full_one(monk
         [before] = query(read)
         assert len(claim.claim(request).attempts) == 2
         assert query(read)[0] - before < 10
+
+
+def test_so_do_the_plans_for_successes_and_for_housekeeping(monkeypatch):
+    read = """
+        SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables
+        WHERE relname IN ('bgtasks_task', 'bgtasks_dependency')"""
+
+    def use_routines():
+        transitions.succeed_in_bulk({1: 7, 2: 7}, {}, wait=False)
+        transitions.succeed_in_bulk({1: 7, 900: 7}, {}, wait=False)
+        claim.ready_queues()
+        next_due.read()
+
+    monkeypatch.setattr(postgres, "is_tuned", lambda db: True)
+    query("VACUUM FULL ANALYZE bgtasks_task, bgtasks_dependency")
+    connection.close()
+    use_routines()
+    dependant = echo.using(depends_on=echo.enqueue())
+    enqueue_many(dependant.prepare() for _ in range(1000))
+    query("UPDATE bgtasks_dependency SET state = 'pending'")
+
+    with transaction.atomic():
+        [before] = query(read)
+        use_routines()
+        assert query(read)[0] - before < 20

@@ -22,7 +22,7 @@ from tests.worker.watching import SERVERS, errors
 pytestmark = pytest.mark.only_on(*SERVERS)
 
 HOUR = timedelta(hours=1)
-GIVES_UP_A_CLAIM = re.compile(rb"claim\W* = NULL")
+GIVES_UP_A_CLAIM = re.compile(rb"claim\W* = NULL|bgtasks_routine_succeed")
 
 
 def counts(name):

@@ -20,7 +20,7 @@ def test_a_claim_whose_reply_is_lost_is_handed_back(start_worker, ledger, proxy,
     def lose_the_reply(link, data):
         running = "SELECT 1 FROM bgtasks_task WHERE status = 'running'"
         is_claim = b"SKIP LOCKED" in link.sent and b"ORDER BY claim_order, id" in link.sent
-        is_claim |= b"FROM bgtasks_routine_" in link.sent
+        is_claim |= b"FROM bgtasks_routine_claim_" in link.sent
         if is_claim and database_server.execute(running, database=name):
             proxy.on_reply = None
             link.cut()
@@ -38,7 +38,7 @@ def test_a_claim_whose_reply_is_lost_is_handed_back(start_worker, ledger, proxy,
 @on_servers
 def test_a_connection_that_keeps_breaking_costs_no_result(start_worker, ledger, proxy):
     def cut_five_times(link, data):
-        if b"UPDATE" in data.upper() or b"EXECUTE" in data:
+        if b"UPDATE" in data.upper() or b"bgtasks_routine_succeed" in data:
             if b"precious" in data and ledger.count("cut") < 5:
                 ledger.record("cut")
                 link.cut()
