@@ -144,7 +144,7 @@ class Caller:
             self._apply_own_options(attempt, envelope)
         request = self._open(attempt, envelope)
         run = attempt.announcer = Run(request, has_own_row=bool(envelope.headers))
-        revocations.check(attempt, request)
+        revocations.check(attempt, run.celery_id)
         if signals.task_received.receivers:
             signals.task_received.send(sender=None, request=requests.build(self._task, request))
         try:

@@ -224,7 +224,7 @@ def _begin_with(db: BaseDatabaseWrapper, statements: Sequence[str]) -> bool:
     """If a new `atomic()` block has yet to send a plain BEGIN, send it with `statements`.
 
     psycopg would give BEGIN a round trip of its own, so this uses its documented libpq wrapper.
-    That would block a site's greenlets, so it is only for a worker.
+    That blocks greenlets, so the transactions of a site's enqueues do without.
     """
     connection, driver = db.connection, _driver(db)
     modes = (connection.isolation_level, connection.read_only, connection.deferrable)

@@ -120,8 +120,8 @@ def poll(attempt: Attempt, request: WaitRequest) -> str | None:
     if stored is not None:
         return str(stored)
     if message_id is not None and request.kind == WaitingFor.VALUE:
-        _store_end(attempt, Entry(request.step, value), wait_id, message_id)
-        return str(value)
+        is_stored = _store_end(attempt, Entry(request.step, value), wait_id, message_id)
+        return str(value) if is_stored else poll(attempt, request)
     if is_over if wait_id else request.seconds == 0:
         _store_end(attempt, Entry(request.step, NO_VALUE), wait_id, None)
         return NO_VALUE
@@ -145,11 +145,17 @@ def poll_routine(dialect: Dialect) -> Routine:
 
 
 @transactional
-def _store_end(attempt: Attempt, end: Entry, wait_id: int | None, message_id: int | None) -> None:
-    """Put a checkpoint in the place of a wait, and of the message that has ended it."""
-    checkpoints.write_held(checkpoints.hold(attempt), [end], (), Setbacks())
+def _store_end(attempt: Attempt, end: Entry, wait_id: int | None, message_id: int | None) -> bool:
+    """Put a checkpoint in the place of a wait, and of the message that has ended it.
+
+    Return False if another thread of the attempt has taken that message.
+    """
+    held = checkpoints.hold(attempt)
+    if message_id is not None and not delete_by_id("bgtasks_message", [message_id]):
+        return False
+    checkpoints.write_held(held, [end], (), Setbacks())
     delete_by_id("bgtasks_wait", [wait_id] if wait_id else [])
-    delete_by_id("bgtasks_message", [message_id] if message_id else [])
+    return True
 
 
 def suspend(requests: Mapping[LockedTask, WaitRequest], **changes: object) -> None:

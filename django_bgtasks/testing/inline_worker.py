@@ -19,7 +19,7 @@ from django_bgtasks.models import Queue, Task
 from django_bgtasks.scheduling.served_queues import ServedQueues
 from django_bgtasks.status import SUSPENDED, Status, WaitingFor
 from django_bgtasks.store import claim, complete, next_due, skipping
-from django_bgtasks.store.attempt import HANDED_BACK, Attempt, Verdict
+from django_bgtasks.store.attempt import Attempt, Outcome, Verdict
 from django_bgtasks.store.schedules import declarations
 from django_bgtasks.store.stats import Tallies
 from django_bgtasks.testing import savepoints
@@ -97,7 +97,8 @@ def _run_all(due: Iterable[tuple[int | None, str]], allowed: int, raise_failures
                 attempt.reason_for(error), _TASK_ERRORS
             )
             if ends_test:
-                attempt.outcome = HANDED_BACK
+                # It has begun, so it cannot be handed back. A snooze spends nothing either.
+                attempt.outcome = Outcome(Verdict.SNOOZED)
             _record(attempt, tallies)
             has_failed = attempt.outcome.verdict is Verdict.FAILED
             if error is not None and (ends_test or (raise_failures and has_failed)):

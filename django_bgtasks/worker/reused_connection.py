@@ -169,7 +169,9 @@ class ReusedConnection:
             self.has_session_state |= is_refused and routines.PREFIX in str(sql)
             raise
         self._answered_at = monotonic()
-        self._ping_at = self._answered_at + PING_EVERY
+        # From a pool, the next task gets another connection.
+        if not self.db.settings_dict["OPTIONS"].get("pool"):
+            self._ping_at = self._answered_at + PING_EVERY
         return result
 
     def _answers(self) -> bool:

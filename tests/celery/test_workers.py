@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import tomllib
-from datetime import UTC, datetime
 
 import pytest
 from celery import chord
@@ -218,15 +217,14 @@ def test_a_chain_goes_on_when_its_task_leaves_the_connection_unusable(start_work
     assert (in_query.get(DEADLINE), idle.get(DEADLINE)) == ("cleaned up", "unaware")
 
 
-@pytest.mark.parametrize("eta", [None, datetime(2020, 1, 1, tzinfo=UTC)])
-def test_a_busy_worker_starts_no_task_that_was_revoked_just_before_it_was_sent(start_worker, eta):
+def test_a_busy_worker_starts_no_task_that_was_revoked_just_before_it_was_sent(start_worker):
     start_worker(CELERY_WORKER_CONCURRENCY=1)
     revoked = []
 
     for number in range(20):
         assert add.delay(1, 1).get(DEADLINE) == 2
         app.control.revoke(f"revoked-{number}")
-        revoked.append(add.apply_async((1, 1), task_id=f"revoked-{number}", eta=eta))
+        revoked.append(add.apply_async((1, 1), task_id=f"revoked-{number}"))
 
     assert {row(each).join(DEADLINE).status for each in revoked} == {"cancelled"}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from contextvars import copy_context
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import partial
@@ -14,6 +15,7 @@ from django.db import transaction
 from django_bgtasks import Fail, background_task, current_task
 from django_bgtasks.exceptions import Suspended, Unresumable, Unstorable
 from django_bgtasks.models import Message, Task, Wait
+from django_bgtasks.store import waits
 from django_bgtasks.testing import run_tasks
 from tests.bodies import BODIES, atomic, enqueue, fresh
 from tests.context.scripts import Work, shelve
@@ -114,6 +116,28 @@ def test_values_sent_early_are_kept_and_taken_in_order():
 
     assert result(task) == [1, None, 3]
     assert task.attempts == 2
+
+
+def test_two_waits_that_see_the_same_value_at_once_each_get_their_own(monkeypatch):
+    store_end, got = waits._store_end, []
+
+    def overtaken(*args):
+        monkeypatch.setattr(waits, "_store_end", store_end)
+        got.append(in_top_scope.run(paid, key=2))
+        return store_end(*args)
+
+    def body():
+        nonlocal in_top_scope
+        in_top_scope = copy_context()
+        got.append(paid(key=1))
+
+    in_top_scope = None
+    monkeypatch.setattr(waits, "_store_end", overtaken)
+    task = enqueue(body)
+    task.send("paid", "first")
+    task.send("paid", "second")
+
+    assert (state(task), got) == ("succeeded", ["first", "second"])
 
 
 def test_a_value_of_another_name_wakes_nobody():

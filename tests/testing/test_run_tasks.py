@@ -264,6 +264,22 @@ def test_what_is_meant_for_the_test_run_gets_out(kind, error):
     assert connection.in_atomic_block
 
 
+def test_a_task_that_a_test_has_interrupted_keeps_its_steps():
+    def body():
+        current_task().step("once", steps.append, 1)
+        if errors:
+            raise errors.pop()
+
+    steps, errors = [], [KeyboardInterrupt]
+    task = enqueue(body)
+    with pytest.raises(KeyboardInterrupt):
+        run_tasks()
+
+    run_tasks()
+
+    assert (fresh(task).status, steps) == ("succeeded", [1])
+
+
 def test_raise_failures_raises_only_a_final_failure():
     task = doomed.enqueue()
 
