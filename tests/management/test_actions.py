@@ -9,6 +9,7 @@ from django.utils import timezone
 from django_bgtasks import enqueue_many
 from django_bgtasks.management import terminal
 from django_bgtasks.models import Queue, Task
+from django_bgtasks.store import prune
 from django_bgtasks.testing import run_tasks
 from tests.testapp.tasks.outside import invoice, private
 
@@ -163,7 +164,7 @@ def test_long_work_reports_progress_apart_from_the_answer(bgtasks, monkeypatch):
     pruned = bgtasks("prune", "--json")
 
     assert "1,000 tasks so far" in cancelled.err
-    assert "1,000 tasks so far" in pruned.err
+    assert f"{min(prune.batch_size(), 1500):,} tasks so far" in pruned.err
     assert [cancelled.json["changed"], kept.json["deleted"], pruned.json["deleted"]] == [
         1500,
         0,

@@ -63,8 +63,10 @@ class Mirror:
         """Move the model's tasks to where the rows are, if it allows each move."""
         states = self.states()
         moves = [(task, states[task.id]) for task in self.model.tasks.values()]
-        # Parents first, as one batch may act on what it has just done to them.
-        for task, state in sorted(moves, key=lambda move: move[0].id):
+        # A success hands its slot on before it frees its dependants. Otherwise parents come first,
+        # as one batch may act on what it has just done to them.
+        moves.sort(key=lambda move: (move[0].state != "limit", move[0].id))
+        for task, state in moves:
             if state != task.state:
                 assert state in self.model.open_moves(task), f"{cause} made {task} {state}"
                 self.model.move(task, state)
