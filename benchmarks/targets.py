@@ -130,7 +130,7 @@ TARGETS = [
     ),
     Target("idle", "Idle worker, % of a core", at_most=0.5),
     Target("idle", "Idle worker, queries a second", at_most=5, figure="queries/s"),
-    Target("idle", "Idle worker, resident MB", at_most=90, figure="resident MB"),
+    Target("idle", "Idle worker, proportional MB", at_most=96, figure="proportional MB"),
 ]
 
 

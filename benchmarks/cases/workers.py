@@ -2,7 +2,9 @@
 
 import random
 import time
+from contextlib import suppress
 
+import psutil
 from django.db import connection
 
 from benchmarks import probe
@@ -28,10 +30,13 @@ def wait_for_idle_workers(trial, count) -> int:
     trial.wait_until(lambda: WorkerProcess.objects.count() >= count, "the workers", timeout=180)
 
     def have_started_up():
-        for process in (processes := trial.worker_processes()):
-            process.cpu_percent()
-        time.sleep(0.3)
-        return all(process.cpu_percent() < 5 for process in processes)
+        # Each fork leaves a process behind for a moment.
+        with suppress(psutil.NoSuchProcess):
+            for process in (processes := trial.worker_processes()):
+                process.cpu_percent()
+            time.sleep(0.3)
+            return all(process.cpu_percent() < 5 for process in processes)
+        return False
 
     trial.wait_until(have_started_up, "the workers to fall idle")
     return sum(WorkerProcess.objects.values_list("threads", flat=True))
@@ -100,7 +105,7 @@ def idle(trial):
         "% of a core": 100 * (cpu - cpu_before) / trial.size,
         "queries/s": (queries - queries_before) / trial.size,
         "resident MB": sum(each.rss for each in memory) / 2**20,
-        "unshared MB": sum(each.uss for each in memory) / 2**20,
+        "proportional MB": sum(each.pss for each in memory) / 2**20,
     }
 
 
